@@ -1,0 +1,58 @@
+"""Defend image classifiers against adversarial examples, and audit what any defence is really worth."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unfooled import attacks, data, feedback, models, reporting, training
+    from unfooled.checkpoints import load, save
+    from unfooled.errors import InputError
+    from unfooled.evaluation import Report, audit, compare
+    from unfooled.prediction import predict
+    from unfooled.threats import L1, L2, Linf, Threat
+    from unfooled.training import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "L1",
+    "L2",
+    "InputError",
+    "Linf",
+    "Report",
+    "Threat",
+    "attacks",
+    "audit",
+    "compare",
+    "data",
+    "feedback",
+    "load",
+    "models",
+    "predict",
+    "reporting",
+    "save",
+    "train",
+    "training",
+]
+
+# Names load on first use: importing PyTorch takes over a second, and `unfooled --help` does not need it.
+_HOMES = {
+    "checkpoints": ("load", "save"),
+    "errors": ("InputError",),
+    "evaluation": ("Report", "audit", "compare"),
+    "prediction": ("predict",),
+    "threats": ("L1", "L2", "Linf", "Threat"),
+    "training": ("train",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,99 @@
+"""Where images and labels enter: every form that is accepted becomes one form, and the rest is refused."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from unfooled.errors import InputError
+
+ROUNDING = 1e-5  # resizing and colour conversion leave pixels this far outside [0, 1]
+
+
+def _tensor(what: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().clone() if values.is_inference() else values.detach()
+    try:
+        return torch.from_numpy(np.array(values))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {what} must be a tensor or an array of numbers, not {type(values).__name__}.") from error
+
+
+def as_images(images: Any) -> Tensor:
+    """Float images in [0, 1], NCHW. `uint8` is read as 0..255. The result may share the caller's memory."""
+    x = _tensor("images", images)
+    if x.numel() == 0:
+        raise InputError("There are no images.")
+    if x.ndim != 4:
+        raise InputError(
+            f"Images must have the shape (images, channels, height, width), not {tuple(x.shape)}. "
+            "Use images[None] for a single image, or images[:, None] for grey ones without a channel axis."
+        )
+    if x.shape[1] > 4 and x.shape[3] in (1, 3, 4):
+        raise InputError(
+            f"Images of shape {tuple(x.shape)} look like NHWC, with the channels last. "
+            "They must be NCHW: use images.permute(0, 3, 1, 2)."
+        )
+    if x.dtype == torch.uint8:
+        return (x / 255).contiguous()
+    if not x.is_floating_point():
+        raise InputError(f"Images must be floats in [0, 1] or uint8 in 0..255, not {x.dtype}.")
+    low, high = (float(end) for end in torch.aminmax(x))
+    if not (low >= -ROUNDING and high <= 1 + ROUNDING):
+        raise InputError(_range_problem(low, high))
+    return (x.clamp(0, 1) if low < 0 or high > 1 else x).contiguous()
+
+
+def _range_problem(low: float, high: float) -> str:
+    if not np.isfinite([low, high]).all():
+        return "The images hold NaN or infinite values."
+    seen = f"Images must lie in [0, 1], but these range from {low:.4g} to {high:.4g}."
+    if low >= 0 and high > 16:
+        return f"{seen} Divide them by 255, or pass them as uint8."
+    return (
+        f"{seen} If they are normalised, pass the plain images and move the normalisation into the model: "
+        "nn.Sequential(uf.models.Normalize(mean, std), model)."
+    )
+
+
+def as_labels(labels: Any, count: int, what: str = "labels") -> Tensor:
+    """One class index for each of `count` images. One-hot rows are accepted."""
+    if labels is None:
+        raise InputError(f"The {what} are missing: give one class index for each image.")
+    y = _tensor(what, labels)
+    if y.ndim == 2 and y.shape[1] > 1:
+        if not (((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()):
+            raise InputError(f"Two-dimensional {what} must be one-hot: a single 1 in each row, and otherwise 0.")
+        y = y.long().argmax(1)
+    if y.numel() != count or y.ndim > 2:
+        raise InputError(f"There are {count} images but {y.numel()} {what}.")
+    if y.is_floating_point() and not (y == y.round()).all():
+        raise InputError(f"The {what} must be whole numbers.")
+    return y.reshape(count).long()
+
+
+def require_classes(labels: Tensor, classes: int, what: str = "labels") -> None:
+    low, high = (int(end) for end in torch.aminmax(labels))
+    if low < 0 or high >= classes:
+        raise InputError(f"The {what} range from {low} to {high}, but the model's classes are 0 to {classes - 1}.")
+
+
+def as_labelled(images: Any, labels: Any) -> tuple[Tensor, Tensor]:
+    """Images and labels from tensors, arrays, or a Dataset or DataLoader of (image, label) pairs."""
+    if isinstance(images, Dataset | DataLoader):
+        if labels is not None:
+            raise InputError("A Dataset or DataLoader brings its own labels. Pass the threat by name: threat=...")
+        images, labels = _drain(images if isinstance(images, DataLoader) else DataLoader(images, batch_size=256))
+    x = as_images(images)
+    return x, as_labels(labels, len(x))
+
+
+def _drain(loader: DataLoader[Any]) -> tuple[Tensor, Tensor]:
+    batches = list(loader)
+    if not batches:
+        raise InputError("There are no images.")
+    if not isinstance(batches[0], list | tuple) or len(batches[0]) < 2:
+        raise InputError("A Dataset or DataLoader must give (image, label) pairs.")
+    return torch.cat([_tensor("images", b[0]) for b in batches]), torch.cat([_tensor("labels", b[1]) for b in batches])

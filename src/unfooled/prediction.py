@@ -1,0 +1,65 @@
+"""Running a classifier, and checking that what comes out is class scores."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.errors import InputError, require_count
+from unfooled.inputs import as_images
+from unfooled.state import borrowed, first_weight
+
+
+class ModelError(InputError, RuntimeError):
+    """The model itself raised a RuntimeError, most often because the images are not of the shape that it takes."""
+
+
+def default_batch_size(images: Tensor) -> int:
+    """A batch size from the images' size alone, small enough on a CPU for most networks to stay in its cache."""
+    pixels = images.shape[2] * images.shape[3]
+    return max(4, 2**17 // pixels) if images.device.type == "cpu" else max(16, 2**20 // pixels)
+
+
+def place(images: Tensor, model: nn.Module) -> Tensor:
+    """`images` on the model's device, in float32, or in float64 for a model that has it."""
+    weight = first_weight(model)
+    like = images if weight is None else weight
+    return images.to(like.device, torch.promote_types(like.dtype, torch.float32))
+
+
+def scores_of(output: Any, count: int) -> Tensor:
+    """A model's output for `count` images, as a float tensor of one row per image."""
+    scores = getattr(output, "logits", output)
+    if not isinstance(scores, Tensor) or scores.ndim != 2 or len(scores) != count or scores.shape[1] < 2:
+        seen = f"a tensor of shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
+        raise InputError(
+            f"The model must return scores of shape (images, classes), with at least 2 classes. For {count} images it "
+            f"returned {seen}. Wrap it in a module that does; a single logit z becomes torch.cat([-z, z], 1)."
+        )
+    return scores if scores.dtype in (torch.float32, torch.float64) else scores.float()
+
+
+def precision_of(model: nn.Module) -> torch.dtype | None:
+    weight = first_weight(model)
+    return None if weight is None else weight.dtype
+
+
+def run(model: Callable[[Tensor], Any], images: Tensor, precision: torch.dtype | None = None) -> Tensor:
+    """The model's scores, with a clear error where the images don't fit it. It gets a copy, which it may change."""
+    try:
+        return scores_of(model(images.to(precision or images.dtype, copy=True)), len(images))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ModelError(f"The model failed on images of shape {tuple(images.shape)}: {error}") from error
+
+
+def predict(model: nn.Module, images: Any, *, batch_size: int | None = None) -> Tensor:
+    """The model's class scores for `images`, in eval mode, on the model's device."""
+    if batch_size is not None:
+        require_count("batch_size", batch_size)
+    with borrowed(model), torch.no_grad():
+        x = as_images(images)
+        size = batch_size or default_batch_size(place(x[:1], model))
+        return torch.cat([run(model, place(batch, model), precision_of(model)) for batch in x.split(size)])

@@ -1,0 +1,88 @@
+"""Small models with known answers."""
+
+import torch
+from torch import nn
+
+import unfooled as uf
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, *modules):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(modules)
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+def small_cnn(classes=4, channels=3, seed=0):
+    """Untrained, with batch norm, and with scores that vary enough between images to use every class."""
+    torch.manual_seed(seed)
+    net = nn.Sequential(
+        nn.Conv2d(channels, 6, 3, padding=1),
+        nn.BatchNorm2d(6, momentum=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(6 * 16, classes),
+        nn.BatchNorm1d(classes, momentum=1),
+    )
+    net(torch.rand(64, channels, 8, 8))
+    return net.eval().to(DEVICE)
+
+
+def labelled(net, count=12, channels=3, seed=1):
+    """Random images, labelled as `net` sees them."""
+    x = torch.rand(count, channels, 8, 8, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+    return x, uf.predict(net, x).argmax(1)
+
+
+class Linear:
+    """A two-class linear model, with images on which each norm's smallest change is known."""
+
+    def __init__(self, count=40, shape=(3, 8, 8), seed=0, clipped=0.1):
+        torch.manual_seed(seed)
+        self.x = (torch.rand(count, *shape) * (1 + 2 * clipped) - clipped).clamp(0, 1).to(DEVICE)
+        self.model = nn.Sequential(nn.Flatten(), nn.Linear(self.x[0].numel(), 2)).eval().to(DEVICE)
+        with torch.no_grad():
+            self.model[1].bias -= self.model(self.x).mean(0)
+            scores = self.model(self.x).double()
+        self.y = scores.argmax(1)
+        self.gap = (scores[:, 0] - scores[:, 1]).abs()
+        weight = self.model[1].weight.detach().double()
+        self.slope = weight[1 - self.y] - weight[self.y]
+
+    def distance(self, kind):
+        """Each pixel follows the slope until [0, 1] stops it: alike, in proportion, or steepest first."""
+        x, steep = self.x.flatten(1).double(), self.slope.abs()
+        room = torch.where(self.slope > 0, 1 - x, x)
+        if kind is uf.L1:
+            steep, order = steep.sort(1, descending=True)
+            gains = steep * room.gather(1, order)
+            needed = self.gap[:, None] - (gains.cumsum(1) - gains)
+            return (torch.minimum(needed, gains).clamp_min(0) / steep).sum(1)
+        low, high = torch.zeros_like(self.gap), torch.full_like(self.gap, 1e3)
+        for _ in range(60):
+            middle = (low + high) / 2
+            change = torch.minimum(middle[:, None] * (steep if kind is uf.L2 else 1), room)
+            enough = (change * steep).sum(1) >= self.gap
+            low, high = torch.where(enough, low, middle), torch.where(enough, middle, high)
+        return norm_of(change, kind)
+
+
+def norm_of(change, kind):
+    """Measured without the library's own code."""
+    return change.double().flatten(1).norm({uf.Linf: float("inf"), uf.L2: 2, uf.L1: 1}[kind], dim=1)
+
+
+def snapshot(model):
+    """Everything about a model that an attack or an audit must leave alone."""
+    return {
+        "state": {name: tensor.tolist() for name, tensor in model.state_dict().items()},
+        "strides": [parameter.stride() for parameter in model.parameters()],
+        "modules": [(type(m), m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()],
+        "gradients": [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in model.parameters()],
+    }
