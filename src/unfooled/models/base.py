@@ -1,0 +1,47 @@
+"""What our architectures share."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.errors import InputError, require_count
+
+
+class Normalize(nn.Module):
+    """Subtract a mean and divide by a spread, one of each per channel. Both are saved with the model."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Architecture(nn.Module):
+    """A network that a checkpoint can build again from its name and settings. It runs its children in order."""
+
+    name: ClassVar[str]
+
+    def __init__(self, shape: Sequence[int], classes: int, **sizes: int) -> None:
+        super().__init__()
+        if len(shape) != 3 or shape[0] < 1 or min(shape[1:]) < 4:
+            raise InputError(f"shape must be (channels, height, width), at least 4 × 4, not {tuple(shape)}.")
+        require_count("classes", classes, 2)
+        for name, size in sizes.items():
+            require_count(name, size)
+        self.shape = tuple(shape)
+        self.settings: dict[str, Any] = {"shape": list(shape), "classes": classes, **sizes}
+        mean, std = (0.13, 0.31) if shape[0] == 1 else (0.47, 0.25)  # of MNIST, and of photographs
+        self.normalize = Normalize([mean] * shape[0], [std] * shape[0])
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.children():
+            x = layer(x)
+        return x

@@ -1,0 +1,69 @@
+"""Plain convolutional networks: the two of Moskovitz 2018, Table 1, and a small one."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from unfooled.errors import InputError
+from unfooled.models.base import Architecture
+
+
+def _features(channels: Sequence[int], kernel: int) -> nn.Sequential:
+    # Pooling before the ReLU is the same function as pooling after it, on a quarter of the values.
+    stages = ((nn.Conv2d(a, b, kernel, padding=kernel // 2), nn.MaxPool2d(2), nn.ReLU()) for a, b in pairwise(channels))
+    return nn.Sequential(*(layer for stage in stages for layer in stage))
+
+
+def _head(*widths: int) -> nn.Sequential:
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+class CNN(Architecture):
+    """Two 3 × 3 convolutions, of `width` and twice as many channels, and a dense layer of 128."""
+
+    name = "cnn"
+
+    def __init__(self, shape: Sequence[int] = (1, 28, 28), classes: int = 10, width: int = 16) -> None:
+        super().__init__(shape, classes, width=width)
+        self.features = _features((shape[0], width, 2 * width), 3)
+        self.head = _head(2 * width * (shape[1] // 4) * (shape[2] // 4), 128, classes)
+
+
+class Table1MNIST(Architecture):
+    """5 × 5 convolutions of 32 and 64 channels, and a dense layer of 1,024."""
+
+    name = "table1-mnist"
+
+    def __init__(self, shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> None:
+        super().__init__(shape, classes)
+        self.features = _features((shape[0], 32, 64), 5)
+        self.head = _head(64 * (shape[1] // 4) * (shape[2] // 4), 1024, classes)
+
+
+class CentreCrop(nn.Module):
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, x: Tensor) -> Tensor:
+        top, left = (x.shape[2] - self.side) // 2, (x.shape[3] - self.side) // 2
+        return x[:, :, top : top + self.side, left : left + self.side]
+
+
+class Table1CIFAR(Architecture):
+    """Two 5 × 5 convolutions of 64 channels, and dense layers of 384 and 192, on the central 24 × 24 pixels.
+
+    Training shifts 32 × 32 images by up to 4 pixels, which makes this the paper's random crop.
+    """
+
+    name = "table1-cifar"
+
+    def __init__(self, shape: Sequence[int] = (3, 32, 32), classes: int = 10) -> None:
+        super().__init__(shape, classes)
+        if min(shape[1:]) < 24:
+            raise InputError(f"{self.name} needs images of at least 24 × 24 pixels, not {shape[1]} × {shape[2]}.")
+        self.crop = CentreCrop(24)
+        self.features = _features((shape[0], 64, 64), 5)
+        self.head = _head(64 * 6 * 6, 384, 192, classes)

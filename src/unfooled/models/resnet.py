@@ -1,0 +1,37 @@
+"""ResNet-18 (He et al. 2016) in its form for small images: a 3 × 3 stem, and no pooling after it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from unfooled.models.base import Architecture
+
+
+def _convolution(before: int, after: int, kernel: int, stride: int) -> tuple[nn.Module, nn.Module]:
+    return nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(after)
+
+
+class Block(nn.Module):
+    def __init__(self, before: int, after: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_convolution(before, after, 3, stride), nn.ReLU(), *_convolution(after, after, 3, 1))
+        self.shortcut = nn.Identity() if stride == 1 else nn.Sequential(*_convolution(before, after, 1, stride))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.body(x) + self.shortcut(x)).relu()
+
+
+class ResNet18(Architecture):
+    """`width` is the number of channels in the first of the four stages; each later one doubles it."""
+
+    name = "resnet18"
+
+    def __init__(self, shape: Sequence[int] = (3, 32, 32), classes: int = 10, width: int = 64) -> None:
+        super().__init__(shape, classes, width=width)
+        self.conv1, self.bn1 = _convolution(shape[0], width, 3, 1)
+        self.relu = nn.ReLU()
+        for stage, stride in enumerate((1, 2, 2, 2), start=1):
+            blocks = Block(width, width * stride, stride), Block(width * stride, width * stride, 1)
+            self.add_module(f"layer{stage}", nn.Sequential(*blocks))
+            width *= stride
+        self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
