@@ -1,0 +1,34 @@
+"""Attacks. Each is a value that holds its settings, and is called as `attack(model, images, labels, threat)`."""
+
+from unfooled.attacks import natural
+from unfooled.attacks.adaptive import BPDA, EOT
+from unfooled.attacks.apgd import APGD
+from unfooled.attacks.base import ATTACKS, Attack, Result
+from unfooled.attacks.boundary import Boundary
+from unfooled.attacks.carlini_wagner import CarliniWagner
+from unfooled.attacks.deepfool import DeepFool
+from unfooled.attacks.export import Export, export_png
+from unfooled.attacks.fgsm import BIM, FGSM
+from unfooled.attacks.fmn import FMN
+from unfooled.attacks.pgd import PGD
+from unfooled.attacks.square import Square
+
+__all__ = [
+    "APGD",
+    "ATTACKS",
+    "BIM",
+    "BPDA",
+    "EOT",
+    "FGSM",
+    "FMN",
+    "PGD",
+    "Attack",
+    "Boundary",
+    "CarliniWagner",
+    "DeepFool",
+    "Export",
+    "Result",
+    "Square",
+    "export_png",
+    "natural",
+]

@@ -1,0 +1,155 @@
+"""What calling an attack does: check the input, cut it into blocks, attack each, and gather the judge's verdicts."""
+
+import math
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.attacks.judge import Judge
+from unfooled.attacks.loop import Job, where
+from unfooled.attacks.tuning import tuned
+from unfooled.attacks.view import Passes, View
+from unfooled.errors import InputError, choose, require_count, require_size
+from unfooled.inputs import as_labelled, as_labels, require_classes
+from unfooled.prediction import default_batch_size, place, precision_of
+from unfooled.progress import bar
+from unfooled.state import borrowed, derive_seed, global_generators, seeded_torch
+from unfooled.threats import L1, L2, Linf, Threat, require_threat
+
+WORTH_TUNING = 64  # passes; fewer don't repay the making of a tuned copy
+ATTACKS: dict[str, type["Attack"]] = {}  # by their names on the command line
+
+
+@dataclass(frozen=True)
+class Result:
+    """One entry per image. `success` is the real model's verdict on `examples`, and `distance` their change's norm.
+
+    An image that was wrong from the start is a success. Where the attack failed, the example is its strongest or
+    last point if the threat has a radius, and the unchanged image if not.
+    """
+
+    examples: Tensor
+    success: Tensor
+    distance: Tensor
+    predictions: Tensor
+    passes: Passes
+
+    @property
+    def median_distance(self) -> float:
+        """The median over all images, with a failure counted as infinitely far."""
+        return float(self.distance.masked_fill(~self.success, math.inf).median())
+
+
+def block_size(images: Tensor) -> int:
+    """How many images are attacked together. Their state should stay in the cache, and yet fill several batches."""
+    return max(32, (2**21 if images.device.type == "cpu" else 2**25) // images[0].numel())
+
+
+@dataclass(frozen=True)
+class Attack(ABC):
+    name: ClassVar[str]
+    norms: ClassVar[tuple[type[Threat], ...]] = (Linf, L2, L1)
+    smallest: ClassVar[bool] = False  # seeks the smallest change, and so needs no radius
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            ATTACKS[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int:
+                require_count(field.name, value)
+            elif field.type in (float, float | None) and value is not None:
+                require_size(field.name, value, zero=field.name in ("overshoot", "confidence"))
+            elif get_origin(field.type) is Literal:
+                choose(field.name, value, dict.fromkeys(get_args(field.type)))
+
+    @abstractmethod
+    def run(self, job: Job) -> None:
+        """Attack the job's images, offering what is found to its judge."""
+
+    def __call__(
+        self,
+        model: nn.Module,
+        images: Any,
+        labels: Any = None,
+        threat: Threat | None = None,
+        *,
+        targets: Any = None,
+        via: nn.Module | None = None,
+        seed: int = 0,
+        batch_size: int | None = None,
+        keep_modes: bool = False,
+        progress: bool = False,
+    ) -> Result:
+        """Attack `model`, in eval mode unless `keep_modes`.
+
+        With `targets`, success is reaching those classes. `via` is the model to take directions from, in place of
+        `model`: a `BPDA`, an `EOT`, or a second model to transfer from. `model` alone decides what is a success.
+        """
+        threat = self.accept(threat)
+        if batch_size is not None:
+            require_count("batch_size", batch_size)
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))  # this turns gradients on too
+            for module in (model,) if via is None else (model, via):
+                stack.enter_context(borrowed(module, keep_modes=keep_modes))
+            x, y = as_labelled(images, labels)
+            classes = y if targets is None else as_labels(targets, len(x), "targets")
+            first = place(x[:1], model)
+            stack.enter_context(seeded_torch(derive_seed("model", seed), first.device))
+            untouched = [generator.get_state() for generator in global_generators(first.device)]
+            generator = torch.Generator(first.device).manual_seed(derive_seed("attack", seed))
+            real = View(model, batch_size or default_batch_size(first), precision=precision_of(model))
+            real.check = lambda count: require_classes(classes, count, "labels" if targets is None else "targets")
+            view = real if via is None else real.showing(via, exact=False, precision=precision_of(via))
+            if len(x) * getattr(self, "steps", 1) >= WORTH_TUNING:
+                view = tuned(view, first, resize=batch_size is None)
+                real.batch_size = view.batch_size
+            update = stack.enter_context(bar(type(self).__name__, len(x), progress))
+            parts = []
+            count = -(-len(x) // block_size(first))
+            for block, goals in zip(x.tensor_split(count), classes.tensor_split(count), strict=True):
+                block, goals = block.to(first), goals.to(first.device)
+                judge = Judge(real, block, goals, threat, targeted=targets is not None, smallest=self.smallest)
+                if threat.radius != 0:
+                    self.run(Job(judge, view, generator))
+                judge.offer_clean(where(judge.fooled < 0))
+                if not all(map(torch.equal, untouched, (g.get_state() for g in global_generators(first.device)))):
+                    judge.rescore()
+                found = judge.examples, judge.broken, threat.measure(judge.examples - block), judge.predictions
+                parts.append([tensor.to(x.device) for tensor in found])
+                update(advance=len(block))
+        examples, success, distance, predictions = parts[0] if count == 1 else map(torch.cat, zip(*parts, strict=True))
+        return Result(examples, success, distance, predictions, real.passes)
+
+    def accept(self, threat: object) -> Threat:
+        """`threat`, if this attack can work with it."""
+        threat, name = require_threat(threat), type(self).__name__
+        able = [kind for kind in ATTACKS.values() if isinstance(threat, kind.norms)]
+        if not isinstance(threat, self.norms):
+            raise InputError(
+                f"{name} has no {threat.symbol} form; it takes {' or '.join(kind.__name__ for kind in self.norms)}. "
+                f"For {threat.symbol}, use {', '.join(kind.__name__ for kind in able)}."
+            )
+        if threat.radius is None and not self.smallest:
+            raise InputError(
+                f"{name} needs a radius, such as {type(threat).__name__}(0.1). To find the smallest change, "
+                f"use {', '.join(kind.__name__ for kind in able if kind.smallest)}."
+            )
+        return threat
+
+
+@dataclass(frozen=True)
+class NoChange(Attack):
+    """Proposes nothing, so the judge rules on the images themselves."""
+
+    smallest = True
+
+    def run(self, job: Job) -> None:
+        pass

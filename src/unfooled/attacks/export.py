@@ -1,0 +1,61 @@
+"""Saving examples as PNG files. Rounding to 8 bits can undo an example, so each is judged again as it is saved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.attacks.base import NoChange
+from unfooled.data.pictures import png, to_bytes
+from unfooled.errors import InputError
+from unfooled.files import PathLike, write_atomically
+from unfooled.inputs import as_images, as_labelled
+from unfooled.threats import Linf, Threat, per_image
+
+
+@dataclass(frozen=True)
+class Export:
+    """Per image: its file, whether the file's pixels fool the model within the threat, and their distance."""
+
+    paths: list[Path]
+    success: Tensor
+    distance: Tensor
+
+
+def export_png(
+    model: nn.Module, images: Any, labels: Any, examples: Any, threat: Threat, folder: PathLike, *, targets: Any = None
+) -> Export:
+    """Write `examples` to `folder` as 00000.png, 00001.png and so on, and judge what was written."""
+    clean, labels = as_labelled(images, labels)
+    examples = as_images(examples).to(clean)
+    if examples.shape != clean.shape or clean.shape[1] not in (1, 3):
+        raise InputError(
+            f"PNG export needs grey or RGB examples in the shape of the images, {tuple(clean.shape)}, "
+            f"not {tuple(examples.shape)}."
+        )
+    rounded = _round(examples, clean, threat)
+    distance = threat.measure(rounded - clean)
+    fooled = NoChange()(model, rounded, labels, type(threat)(), targets=targets).success
+    paths = [Path(folder, f"{number:05}.png") for number in range(len(clean))]
+    for path, image in zip(paths, rounded, strict=True):
+        write_atomically(path, png(image), durable=False)
+    return Export(paths, fooled & _fits(distance, threat), distance)
+
+
+def _fits(distance: Tensor, threat: Threat) -> Tensor:
+    return distance <= (torch.inf if threat.radius is None else threat.radius * (1 + 1e-6) + 1e-7)
+
+
+def _round(examples: Tensor, clean: Tensor, threat: Threat) -> Tensor:
+    """The nearest 8-bit values, or the next ones toward the clean image where the nearest would leave the threat."""
+    nearest = to_bytes(examples).to(clean) / 255
+    change = nearest - clean
+    if isinstance(threat, Linf):
+        outside = ~_fits(change.abs(), threat)
+    else:
+        outside = (change.abs() > (examples - clean).abs() + 1e-7) & ~per_image(
+            _fits(threat.measure(change), threat), clean
+        ).bool()
+    return to_bytes(nearest - outside * change.sign() / 255).to(clean) / 255

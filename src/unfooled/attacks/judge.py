@@ -1,0 +1,86 @@
+"""The judge: the only code that may call an image broken."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unfooled.attacks import losses
+from unfooled.attacks.view import View
+from unfooled.threats import Threat
+
+
+class Judge:
+    """Projects proposals into the threat, runs the real model on them, and keeps the worst case of each image.
+
+    `classes` are the labels to leave or, if `targeted`, the classes to reach. Among an image's breaks the judge
+    keeps the strongest or, if `smallest`, the nearest. With several `draws` of a random model, an image is broken
+    when all of them go wrong, and the share that do decides between proposals.
+    """
+
+    def __init__(
+        self,
+        real: View,
+        images: Tensor,
+        classes: Tensor,
+        threat: Threat,
+        *,
+        targeted: bool = False,
+        smallest: bool = False,
+        draws: int = 1,
+    ) -> None:
+        self.real, self.images, self.classes, self.threat = real, images, classes, threat
+        self.targeted, self.smallest, self.draws = targeted, smallest, draws
+        self.everyone = torch.arange(len(images), device=images.device)
+        self.examples = images.clone()
+        self.predictions = classes.clone()
+        self.fooled = images.new_full((len(images),), -1)  # share of draws; -1 until a proposal has been judged
+        self.cost = torch.full_like(self.fooled, math.inf)  # the example's gap or, for a nearest break, its distance
+
+    @property
+    def broken(self) -> Tensor:
+        return self.fooled == 1
+
+    def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
+        """How far the scores are from the attacker's goal; below 0 it is met. NaN is never a right answer."""
+        margin = losses.margin(scores, classes)
+        if self.targeted:
+            return margin.nan_to_num(math.inf)
+        return margin.neg_().nan_to_num(-math.inf)
+
+    def verdict(self, x: Tensor, classes: Tensor, draws: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        """The share of fresh draws that are fooled, their mean gap, and the commonest answer (-1 for NaN)."""
+        if draws > 1:
+            share, gap, answer = map(torch.stack, zip(*(self.verdict(x, classes) for _ in range(draws)), strict=True))
+            return share.mean(0), gap.to(x.dtype).mean(0), answer.cpu().mode(0).values.to(x.device)
+        scores = self.real.scores(x)
+        top, answer = scores.max(1)
+        answer.masked_fill_(top.isnan(), -1)
+        fooled = answer == classes if self.targeted else answer != classes
+        return fooled.to(x.dtype), self.gap(scores, classes).to(x.dtype), answer
+
+    def offer(self, index: Tensor, proposals: Tensor) -> Tensor:
+        """Judge one proposal for each image of `index`, which has no repeats. Return which proposals broke theirs."""
+        if not len(index):
+            return index.bool()
+        origin = self.images.index_select(0, index)
+        x = proposals.clamp(0, 1) if self.threat.radius is None else self.threat.project(proposals, origin)
+        fooled, cost, answer = self.verdict(x, self.classes[index], self.draws)
+        broke, before = fooled == 1, self.fooled[index]
+        if self.smallest:
+            cost = torch.where(broke, self.threat.measure(x - origin), cost)
+        better = (fooled > before) | ((fooled == before) & (cost < self.cost[index]))
+        if self.threat.radius is None:  # a change that fails is of no use: the image stays as it was
+            better &= broke | (self.threat.measure(x - origin) == 0)
+        if not better.all():
+            index, x, fooled, cost, answer = (each[better] for each in (index, x, fooled, cost, answer))
+        self.examples.index_copy_(0, index, x)
+        self.fooled[index], self.cost[index], self.predictions[index] = fooled, cost, answer
+        return broke
+
+    def offer_clean(self, index: Tensor) -> Tensor:
+        return self.offer(index, self.images.index_select(0, index))
+
+    def rescore(self, draws: int = 1) -> None:
+        """Score the examples on fresh draws: the draws that chose them favour the attacker."""
+        self.fooled, _, self.predictions = self.verdict(self.examples, self.classes, draws)

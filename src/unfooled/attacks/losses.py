@@ -1,0 +1,43 @@
+"""Losses of scores and classes, one value per image. They grow as an image leaves its class."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def score(scores: Tensor, classes: Tensor) -> Tensor:
+    return scores.gather(1, classes[:, None])[:, 0]
+
+
+def others(scores: Tensor, classes: Tensor) -> Tensor:
+    """The scores with each image's own class taken out of the running."""
+    return scores.scatter(1, classes[:, None], -math.inf)
+
+
+def margin(scores: Tensor, classes: Tensor) -> Tensor:
+    """The lead of the best other class (Carlini and Wagner 2017)."""
+    return others(scores, classes).max(1).values - score(scores, classes)
+
+
+def lead(scores: Tensor, classes: Tensor, rivals: Tensor) -> Tensor:
+    """The lead of one chosen rival class."""
+    return score(scores, rivals) - score(scores, classes)
+
+
+def cross_entropy(scores: Tensor, classes: Tensor) -> Tensor:
+    return F.cross_entropy(scores, classes, reduction="none")
+
+
+def log_odds(scores: Tensor, classes: Tensor) -> Tensor:
+    """Cross-entropy's gradient direction, without its underflow on confident images."""
+    return others(scores, classes).logsumexp(1) - score(scores, classes)
+
+
+def logit_ratio(scores: Tensor, classes: Tensor) -> Tensor:
+    """The margin over the spread of the top three scores: the DLR loss of Croce and Hein 2020."""
+    if scores.shape[1] < 3:
+        return margin(scores, classes)
+    top = scores.topk(3, dim=1).values
+    return margin(scores, classes) / (top[:, 0] - top[:, 2] + torch.finfo(scores.dtype).eps)

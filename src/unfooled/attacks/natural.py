@@ -1,0 +1,146 @@
+"""Natural transformations: accuracy as one grows, and the worst case of each image over a grid of several."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unfooled.attacks.base import Attack, NoChange, Result
+from unfooled.attacks.loop import Job, where
+from unfooled.errors import InputError, choose, require_size
+from unfooled.inputs import as_labelled
+from unfooled.state import derive_seed, seeded_torch
+from unfooled.threats import L2
+
+Amount = Any  # a number; for a translation also a pair (right, down)
+
+
+def brightness(images: Tensor, amount: float) -> Tensor:
+    """Add `amount` to every pixel."""
+    return (images + amount).clamp_(0, 1)
+
+
+def contrast(images: Tensor, factor: float) -> Tensor:
+    """Scale the distance from each image's mean by `factor`."""
+    return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, float(factor)).clamp_(0, 1)
+
+
+def _resample(images: Tensor, matrix: list[list[float]]) -> Tensor:
+    grid = F.affine_grid(images.new_tensor([matrix]), [1, *images.shape[1:]], align_corners=False)
+    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False).clamp_(0, 1)
+
+
+def rotation(images: Tensor, degrees: float) -> Tensor:
+    """Turn anticlockwise about the centre, filling with black."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    aspect = images.shape[2] / images.shape[3]
+    return _resample(images, [[cos, -sin * aspect, 0], [sin / aspect, cos, 0]]) if degrees else images
+
+
+def translation(images: Tensor, pixels: float | tuple[float, float]) -> Tensor:
+    """Move right, or (right, down), filling with black."""
+    right, down = pixels if isinstance(pixels, tuple | list) else (pixels, 0)
+    matrix = [[1, 0, -2 * right / images.shape[3]], [0, 1, -2 * down / images.shape[2]]]
+    return _resample(images, matrix) if right or down else images
+
+
+def noise(images: Tensor, spread: float) -> Tensor:
+    """Add Gaussian noise with this standard deviation."""
+    require_size("The noise's spread", spread, zero=True)
+    return torch.randn_like(images).mul_(spread).add_(images).clamp_(0, 1)
+
+
+def blur(images: Tensor, spread: float) -> Tensor:
+    """Blur with a Gaussian of this standard deviation, in pixels. Near an edge it averages the pixels that exist."""
+    require_size("The blur's spread", spread, zero=True)
+    if not spread:
+        return images
+    places = (torch.arange(length).to(images) for length in images.shape[2:])
+    down, across = ((-0.5 * ((place[:, None] - place) / spread) ** 2).softmax(1) for place in places)
+    return (down @ images @ across.T).clamp_(0, 1)
+
+
+TRANSFORMATIONS: dict[str, Callable[[Tensor, Amount], Tensor]] = {
+    function.__name__: function for function in (rotation, translation, brightness, contrast, blur, noise)
+}
+AMOUNTS: dict[str, Sequence[Amount]] = {
+    "rotation": (0, 10, 20, 30, 45, 60, 90),
+    "translation": (0, 1, 2, 3, 4, 6, 8),
+    "brightness": (0, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9),
+    "contrast": (1, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1),
+    "blur": (0, 0.5, 0.75, 1, 1.5, 2, 3),
+    "noise": (0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5),
+}
+GRID: dict[str, Sequence[Amount]] = {  # the ranges of Engstrom et al. 2019
+    "rotation": (0, -30, 30, -20, 20, -10, 10),
+    "translation": tuple(product((0, -3, 3), repeat=2)),
+}
+
+
+@dataclass(frozen=True)
+class _Grid(Attack):
+    smallest = True
+
+    grid: Mapping[str, Sequence[Amount]]
+
+    @property
+    def steps(self) -> int:
+        return math.prod(map(len, self.grid.values()))
+
+    def _points(self) -> Iterator[dict[str, Amount]]:
+        names = [name for name in TRANSFORMATIONS if name in self.grid]
+        return (dict(zip(names, amounts, strict=True)) for amounts in product(*(self.grid[name] for name in names)))
+
+    def run(self, job: Job) -> None:
+        judge = job.judge
+        standing = job.standing()
+        for point in self._points():
+            if not len(standing):
+                break
+            x = judge.images[standing]
+            for name, amount in point.items():
+                x = TRANSFORMATIONS[name](x, amount)
+            claimed = where(job.gap(job.view.scores(x), judge.classes[standing]) <= 2 * (job.slack or 0))
+            judge.offer(standing[claimed], x[claimed])
+            standing = where(~judge.broken)
+
+
+def worst_case(
+    model: nn.Module, images: Any, labels: Any = None, grid: Mapping[str, Sequence[Amount]] = GRID, **options: Any
+) -> Result:
+    """Try every combination of the amounts in `grid` on each image, until one fools the model.
+
+    Transformations are applied in the order of `TRANSFORMATIONS`. `distance` is L2. `options` are any attack's.
+    """
+    for name, amounts in grid.items():
+        choose("transformation", name, TRANSFORMATIONS)
+        if not len(amounts):
+            raise InputError(f"There are no amounts of {name} to try.")
+    return _Grid(grid)(model, images, labels, L2(), **options)
+
+
+def sweep(
+    model: nn.Module,
+    images: Any,
+    labels: Any,
+    transformation: str,
+    amounts: Sequence[Amount] | None = None,
+    *,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> dict[Amount, float]:
+    """The model's accuracy at each amount of one transformation."""
+    transform = choose("transformation", transformation, TRANSFORMATIONS)
+    x, y = as_labelled(images, labels)
+    accuracies = {}
+    for amount in AMOUNTS[transformation] if amounts is None else amounts:
+        with seeded_torch(derive_seed("sweep", seed), x.device):
+            changed = transform(x, amount)
+        wrong = NoChange()(model, changed, y, L2(), seed=seed, batch_size=batch_size).success
+        accuracies[amount] = int((~wrong).sum()) / len(x)
+    return accuracies
