@@ -1,0 +1,103 @@
+"""What the benchmarks share: the reference models, and measuring one run."""
+
+import argparse
+import ctypes
+import gc
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import unfooled as uf
+
+MODELS = ("mnist_cnn_a_adv", "cifar_cnn_a_mix", "cifar_resnet2b", "mnist_trades_smallcnn", "cifar_resnet20")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    reference = os.environ.get("UNFOOLED_REFERENCE")
+    options.add_argument("--reference", type=Path, default=reference, required=not reference, help="the models' folder")
+    options.add_argument("--device", default="cpu")
+    options.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    return options
+
+
+@cache
+def test_split(name: str) -> uf.data.Split:
+    return uf.data.load("mnist" if name.startswith("mnist") else "cifar10").test
+
+
+def reference_case(folder: Path, name: str, count: int, device: str = "cpu") -> tuple[nn.Module, Tensor, Tensor]:
+    """A reference model, and the first `count` test images with their labels."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    split = test_split(name)[:count].to(device)
+    return import_module("reference_models").load(name).to(device), split.images, split.labels
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return f"{torch.cuda.get_device_name(device)}, PyTorch {torch.__version__}"
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
+
+
+class Counted(nn.Module):
+    """Counts a rival's passes, in images."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.passes = model, 0
+        self.eval()
+
+    def _count(self, gradient: Tensor) -> None:
+        self.passes += len(gradient)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = self.model(x)
+        self.passes += len(x)
+        if scores.requires_grad:
+            scores.register_hook(self._count)
+        return scores
+
+
+@dataclass
+class Measured:
+    result: Any
+    seconds: float
+    megabytes: float  # the peak, above what was in use before
+
+
+def _resident(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def measure(run: Callable[[], Any], device: str, *, at_least: float = 0.0) -> Measured:
+    """Time `run`. A run shorter than `at_least` seconds is repeated for that long, and its best time counts."""
+    gc.collect(0)
+    if device == "cpu":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() / 2**20
+    times: list[float] = []
+    while not times or sum(times) < at_least:
+        began = time.perf_counter()
+        result = run()
+        if device != "cpu":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    peak = _resident("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated() / 2**20
+    return Measured(result, min(times), peak - before)

@@ -1,0 +1,109 @@
+"""Each of our attacks, with its rivals set to the same steps and step size."""
+
+from collections.abc import Callable
+from functools import partial
+
+import adv_lib.attacks as adv_lib
+import foolbox
+import torch
+import torchattacks
+from pyautoattack.autopgd_base import APGDAttack
+from pyautoattack.square import SquareAttack
+from torch import Tensor, nn
+
+import unfooled as uf
+
+Rival = Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+OURS = {
+    "fgsm": uf.attacks.FGSM(),
+    "bim": uf.attacks.BIM(steps=10),
+    "pgd": uf.attacks.PGD(steps=40),
+    "apgd": uf.attacks.APGD(steps=100),
+    "square": uf.attacks.Square(steps=1000),
+    "deepfool": uf.attacks.DeepFool(steps=50),
+    "fmn": uf.attacks.FMN(steps=100),
+    "carlini-wagner": uf.attacks.CarliniWagner(steps=100, rounds=9),
+    "boundary": uf.attacks.Boundary(steps=500),
+}
+
+
+def _foolbox(name: str, eps: float | None, **settings: object) -> Rival:
+    def run(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+        return getattr(foolbox.attacks, name)(**settings).run(
+            wrapped, x, y, **({} if eps is None else {"epsilon": eps})
+        )
+
+    return run
+
+
+def _foolbox_boundary(steps: int) -> Rival:
+    """Started, like ours, from other images: its default start, noise, fails on images of the class of noise."""
+
+    def run(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        with torch.no_grad():
+            same = model(x).argmax(1) == y[:, None]
+            starts = x[torch.cdist(x.flatten(1), x.flatten(1)).masked_fill(same, torch.inf).argmin(1)]
+            wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+            return foolbox.attacks.BoundaryAttack(steps=steps).run(wrapped, x, y, starting_points=starts)
+
+    return run
+
+
+def _torchattacks(name: str, **settings: object) -> Rival:
+    return lambda model, x, y: getattr(torchattacks, name)(model, **settings)(x, y)
+
+
+def _autoattack(kind: type, **settings: object) -> Rival:
+    return lambda model, x, y: kind(model, device=x.device, **settings).perturb(x, y)
+
+
+def rivals(name: str, threat: uf.Threat) -> dict[str, Rival]:
+    attack, eps = OURS[name], threat.radius
+    steps = getattr(attack, "steps", 1)
+    norm, p = type(threat).__name__, {"linf": float("inf"), "l2": 2, "l1": 1}[threat.norm]
+    found: dict[str, Rival] = {}
+    match name:
+        case "fgsm":
+            found["foolbox"] = _foolbox(f"{norm}FastGradientAttack", eps)
+            if norm == "Linf":
+                found["torchattacks"] = _torchattacks("FGSM", eps=eps)
+        case "bim":
+            found["foolbox"] = _foolbox(f"{norm}BasicIterativeAttack", eps, steps=steps, rel_stepsize=2 / steps)
+            if norm == "Linf":
+                found["torchattacks"] = _torchattacks("BIM", eps=eps, steps=steps, alpha=2 * eps / steps)
+        case "pgd":
+            size = (10 if norm == "L1" else 2.5) / steps
+            kind = "SparseL1DescentAttack" if norm == "L1" else f"{norm}ProjectedGradientDescentAttack"
+            found["foolbox"] = _foolbox(kind, eps, steps=steps, rel_stepsize=size, random_start=True)
+            if norm != "L1":
+                kind = "PGD" if norm == "Linf" else "PGDL2"
+                found["torchattacks"] = _torchattacks(kind, eps=eps, steps=steps, alpha=size * eps)
+            if norm == "Linf":
+                found["adv-lib"] = partial(adv_lib.pgd_linf, ε=eps, steps=steps, relative_step_size=size)
+        case "apgd":
+            found["pyautoattack"] = _autoattack(APGDAttack, n_iter=steps, norm=norm, eps=eps)
+            found["adv-lib"] = partial(adv_lib.apgd, eps=eps, norm=p, n_iter=steps, loss_function="ce")
+            if norm != "L1":
+                found["torchattacks"] = _torchattacks("APGD", norm=norm, eps=eps, steps=steps)
+        case "square":
+            found["pyautoattack"] = _autoattack(SquareAttack, n_queries=steps, norm=norm, eps=eps)
+            found["torchattacks"] = _torchattacks("Square", norm=norm, eps=eps, n_queries=steps)
+        case "deepfool":
+            found["foolbox"] = _foolbox(f"{norm}DeepFoolAttack", None, steps=steps)
+            found["adv-lib"] = partial(adv_lib.df, steps=steps, norm=p)
+            if norm == "L2":
+                found["torchattacks"] = _torchattacks("DeepFool", steps=steps)
+        case "fmn":
+            size = 10.0 if norm == "Linf" else 1.0
+            found["foolbox"] = _foolbox(f"{norm.replace('inf', 'Inf')}FMNAttack", None, steps=steps, max_stepsize=size)
+            found["adv-lib"] = partial(adv_lib.fmn, norm=p, steps=steps, α_init=size)
+        case "carlini-wagner":  # torchattacks has no search over c, so it is another attack
+            found["foolbox"] = _foolbox("L2CarliniWagnerAttack", None, steps=steps, binary_search_steps=attack.rounds)
+            found["adv-lib"] = partial(
+                adv_lib.carlini_wagner_l2, max_iterations=steps, binary_search_steps=attack.rounds
+            )
+        case "boundary":
+            found["foolbox"] = _foolbox_boundary(5 * steps)  # with fewer it is further still from our distances
+    return found

@@ -1,0 +1,47 @@
+"""Reports side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from unfooled.errors import InputError
+from unfooled.evaluation.record import Report
+from unfooled.evaluation.statistics import accuracy, paired_test
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Two reports, by position, on the images they share. `gain` is the second's robust accuracy less the first's."""
+
+    first: int
+    second: int
+    images: int
+    gain: float
+    p_value: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reports: Sequence[Report]
+    differences: Sequence[Difference]
+
+
+def compare(*reports: Report) -> Comparison:
+    """Test each pair of reports that share images. Images are matched by their pixels and label, in any order."""
+    if len(reports) < 2:
+        raise InputError("A comparison needs at least two reports.")
+    places = [_places(report) for report in reports]
+    differences = []
+    for a, b in combinations(range(len(reports)), 2):
+        if shared := [key for key in places[a] if key in places[b]]:
+            first, second = (reports[n].robust[[places[n][key] for key in shared]] for n in (a, b))
+            differences.append(
+                Difference(a, b, len(shared), accuracy(second) - accuracy(first), paired_test(first, second))
+            )
+    return Comparison(reports, differences)
+
+
+def _places(report: Report) -> dict[tuple[int, int], int]:
+    # 16 bits a pixel, since two ways of dividing by 255 can differ in the last bit of a float.
+    pixels = ((image * 65535).round().int().cpu().numpy().tobytes() for image in report.images)
+    return {key: place for place, key in enumerate(zip(map(hash, pixels), report.labels.tolist(), strict=True))}

@@ -1,0 +1,130 @@
+"""The report: the typed, versioned record that the table, the page and the comparison all read."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, computed_field, model_validator
+from torch import Tensor
+
+from unfooled.errors import InputError
+from unfooled.evaluation import statistics
+from unfooled.files import PathLike, write_atomically
+from unfooled.records import Versioned
+from unfooled.threats import NORMS, Threat
+
+RECORD, EXAMPLES = "report.json", "examples.safetensors"
+
+
+def _column(dtype: torch.dtype) -> BeforeValidator:
+    def read(values: Any) -> Tensor:
+        try:
+            return torch.as_tensor(values, dtype=dtype).cpu().view(len(values))
+        except (TypeError, RuntimeError) as error:
+            raise ValueError("must be a list of numbers") from error
+
+    return BeforeValidator(read)
+
+
+Shares = Annotated[Tensor, _column(torch.float32), PlainSerializer(Tensor.tolist)]
+Classes = Annotated[Tensor, _column(torch.int64), PlainSerializer(Tensor.tolist)]
+
+
+class Finding(BaseModel):
+    """Something that looked wrong. It is `resolved` if the audit worked around it, so that the figure stands."""
+
+    code: str
+    message: str
+    resolved: bool
+
+
+class Stage(BaseModel):
+    """One attack's part in the audit: the passes it spent, and the images it broke first."""
+
+    name: str
+    passes: int
+    breaks: float
+
+
+class Point(BaseModel):
+    radius: float
+    accuracy: float
+    interval: tuple[float, float]
+
+    @classmethod
+    def of(cls, radius: float, right: Tensor) -> Self:
+        return cls(radius=radius, accuracy=statistics.accuracy(right), interval=statistics.interval(right))
+
+
+class Report(Versioned):
+    """What an audit found. docs/formats.md describes each field."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
+
+    clean_accuracy: float
+    robust_accuracy: float
+    interval: tuple[float, float]
+    complete: bool
+    findings: list[Finding]
+    norm: Literal["linf", "l2", "l1"]
+    radius: float
+    curve: list[Point]
+    stages: list[Stage]
+    model_name: str
+    data_name: str | None = None
+    class_names: list[str] | None = None
+    effort: str
+    seed: int
+    draws: int
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+    labels: Classes = Field(repr=False)
+    clean: Shares = Field(repr=False)
+    robust: Shares = Field(repr=False)
+    clean_predictions: Classes = Field(repr=False)
+    predictions: Classes = Field(repr=False)
+    images: Tensor = Field(default=torch.empty(0), exclude=True, repr=False)
+    examples: Tensor = Field(default=torch.empty(0), exclude=True, repr=False)
+
+    @model_validator(mode="after")
+    def _one_entry_per_image(self) -> Self:
+        if {len(each) for each in (self.clean, self.robust, self.clean_predictions, self.predictions)} != {
+            len(self.labels)
+        }:
+            raise ValueError("the per-image lists differ in length")
+        return self
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def trusted(self) -> bool:
+        """False when the audit has reason to doubt its own figure."""
+        return all(finding.resolved for finding in self.findings)
+
+    @property
+    def threat(self) -> Threat:
+        return NORMS[self.norm](self.radius)
+
+    def save(self, folder: PathLike) -> None:
+        """Write `report.json` and `examples.safetensors` into `folder`. They replace a report, and nothing else."""
+        folder = Path(folder)
+        if (folder / RECORD).exists():
+            Report.parse((folder / RECORD).read_bytes(), folder / RECORD)
+        tensors = {"images": self.images.cpu().contiguous(), "examples": self.examples.cpu().contiguous()}
+        write_atomically(folder / EXAMPLES, safetensors.torch.save(tensors))
+        write_atomically(folder / RECORD, self.model_dump_json().encode())
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        """Read a saved report, from its folder or the path of its `report.json`."""
+        path = Path(folder) if Path(folder).is_file() else Path(folder, RECORD)
+        if not path.is_file():
+            raise InputError(f"There is no {RECORD} in {folder}.")
+        report = cls.parse(path.read_bytes(), path)
+        try:
+            tensors = safetensors.torch.load(path.with_name(EXAMPLES).read_bytes())
+            report.images, report.examples = tensors["images"], tensors["examples"]
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path.with_name(EXAMPLES)} is missing or damaged ({error}).") from error
+        return report

@@ -1,0 +1,188 @@
+"""Recovering a usable gradient from a model that hides it, by watching each operation as the model runs.
+
+The model only ever holds detached tensors. For each of them the tracer keeps a twin that shares its memory and has a
+gradient, and it runs every operation on the twins. So `detach`, `no_grad`, hooks and custom backward passes have
+nothing to act on, wherever in `forward` they stand. Steps that have no gradient of their own get a stand-in.
+Nothing is recorded ahead, so any batch size and any control flow work.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from unfooled.attacks.adaptive import with_gradient_of
+from unfooled.prediction import scores_of
+
+STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
+RIPPLES = {"sin", "cos", "frac", "fmod", "remainder", "mod"}
+COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "greater_equal": 1, "lt": -1, "le": -1, "less": -1, "less_equal": -1}
+SQUASHES = {"sigmoid", "tanh", "erf"}
+CASTS = {"float", "double", "half", "to", "type", "type_as"}
+EXITS = {"numpy", "array", "tolist", "dlpack"}
+UNTRACED = {"set", "requires_grad", "backward", "item", "repr", "format", "retain_grad", *EXITS}
+
+Key = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
+
+
+def _key(tensor: Tensor) -> Key:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class Traced:
+    """`model` with its gradient recovered. `causes` gathers, in plain words, the obstacles that were met.
+
+    With a `tap`, the result is that one of the tensors in the shape of the scores, counted in the order they were made:
+    an early one is the logits from before a softmax or a disguise. `mend` drops NaN gradients where they arise.
+    """
+
+    def __init__(self, model: Callable[[Tensor], Any], *, tap: int | None = None, mend: bool = False) -> None:
+        self.model, self.tap, self.mend = model, tap, mend
+        self.causes: dict[str, None] = {}
+
+    def all_scores(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The scores, and every tensor of their shape that was made on the way."""
+        tracer = _Tracer(self, x)
+        with tracer:
+            output = self.model(x.detach())
+        scores = tracer.twin(scores_of(output, len(x)))
+        return scores, [twin for twin in tracer.made if twin.shape == scores.shape]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            scores, earlier = self.all_scores(x)
+        elif self.tap is None:
+            return self.model(x)
+        else:
+            with torch.enable_grad():
+                scores, earlier = self.all_scores(x.detach().requires_grad_().clone())
+        return earlier[self.tap] if self.tap is not None and self.tap < len(earlier) else scores
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, owner: Traced, x: Tensor) -> None:
+        super().__init__()
+        self.owner, self.count = owner, len(x)
+        self.twins: dict[Key, Tensor] = {_key(x): x}
+        self.made = [x]
+        self.comparisons: dict[Key, tuple[Tensor, Tensor]] = {}  # each result, and the difference that was compared
+        self.exit: str | None = None  # how values last left floating-point PyTorch
+
+    def twin(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or not tensor.is_floating_point():
+            return tensor
+        twin = self.twins.get(_key(tensor))
+        if twin is None and self.exit and tensor.ndim > 1 and len(tensor) == self.count and not tensor.requires_grad:
+            with torch.enable_grad():
+                twin = self._reconnect(tensor)
+        return tensor if twin is None else twin
+
+    def _keep(self, twin: Tensor) -> Tensor:
+        """Remember `twin`, and return what the model may hold of it."""
+        if not twin.requires_grad:
+            return twin
+        if self.twins.get(_key(twin)) is not twin:
+            self.made.append(twin)
+        self.twins[_key(twin)] = twin
+        if self.owner.mend and twin.grad_fn is not None:
+            twin.grad_fn.register_hook(
+                lambda errors, _: tuple(e if e is None else e.nan_to_num(0, 0, 0) for e in errors)
+            )
+        return twin.detach()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
+        name = full_name.strip("_")
+        if name in CASTS and args and isinstance(args[0], Tensor) and _key(args[0]) in self.comparisons:
+            return self._threshold(func(*args, **kwargs), self.comparisons[_key(args[0])][1])
+        twin_args, twin_kwargs = tree_map_only(Tensor, self.twin, (args, kwargs))
+        operands = [t for t in tree_leaves((twin_args, twin_kwargs)) if isinstance(t, Tensor) and t.requires_grad]
+        traced = [t for t in operands if self.twins.get(_key(t)) is t]
+        if name in EXITS and (traced or self.exit):
+            self.exit = "a step outside PyTorch, such as JPEG or NumPy code"
+        if not traced or name in UNTRACED:
+            return func(*args, **kwargs)
+        if name == "register_hook":
+            self.owner.causes["a hook on the gradient"] = None
+            return torch.empty(0, requires_grad=True).register_hook(lambda _: None)
+        if name == "detach" or getattr(getattr(func, "__self__", None), "__name__", "") == "data":
+            self.owner.causes["detach"] = None
+            return args[0].detach()
+        if name == "grad":  # the model differentiates by itself, and must not use up our graph
+            twin_kwargs["retain_graph"] = True
+        hidden = not torch.is_grad_enabled()
+        with torch.enable_grad():
+            if name in STEPS or name in RIPPLES or kwargs.get("rounding_mode") or self._saturates(name, traced[0]):
+                return self._replace(name, func, args, kwargs, traced[0], full_name == f"{name}_")
+            result = func(*twin_args, **twin_kwargs)
+            if isinstance(result, Tensor) and not result.is_floating_point():
+                self._note_exit(name, result, twin_args)
+            elif hidden and isinstance(result, Tensor) and result.requires_grad:
+                self.owner.causes["no_grad"] = None
+        return tree_map_only(Tensor, self._keep, result)
+
+    def _note_exit(self, name: str, result: Tensor, operands: Any) -> None:
+        if name in COMPARISONS and len(operands) == 2:
+            self.comparisons[_key(result)] = result, COMPARISONS[name] * (operands[0] - operands[1])
+        elif result.dtype != torch.bool:
+            self.exit = "rounding to integers" if result.shape == getattr(operands[0], "shape", None) else self.exit
+
+    @staticmethod
+    def _saturates(name: str, z: Tensor) -> bool:
+        return name in SQUASHES and bool((z.detach().abs() > 6).float().mean() > 0.5)
+
+    def _replace(
+        self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, z: Tensor, in_place: bool
+    ) -> Tensor:
+        """Run a step whose own gradient is of no use, and give it its trend: none for a ripple, a slope for a stair."""
+        with torch.no_grad():
+            value = func(args[0].clone() if in_place else args[0], *args[1:], **kwargs)
+        if name in RIPPLES:
+            self.owner.causes[f"a rapid ripple ({name})"] = None
+            result = with_gradient_of(value, 0 * z)
+        else:
+            self.owner.causes[f"a saturated {name}" if name in SQUASHES else f"rounding ({name})"] = None
+            result = with_gradient_of(value, z * _fit(z.expand_as(value), value)[0])
+        return self._keep(z.copy_(result) if in_place else result)
+
+    def _threshold(self, value: Any, difference: Tensor) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        self.owner.causes["a hard threshold"] = None
+        with torch.enable_grad():
+            width = difference.detach().std().nan_to_num(1).clamp_min(1e-12) / 2
+            return self._keep(with_gradient_of(value, (difference / width).sigmoid()))
+
+    def _reconnect(self, tensor: Tensor) -> Tensor | None:
+        """A tensor has come from outside. If it resembles one of ours, the gradient passes straight to that one."""
+        fits = [(*_fit(source, tensor), source) for source in self._sources(tensor)]
+        slope, likeness, source = max(fits, key=lambda fit: fit[1], default=(0, 0, tensor))
+        if likeness < 0.5:
+            return None
+        self.owner.causes[str(self.exit)] = None
+        twin = with_gradient_of(tensor, source * slope)
+        self._keep(twin)
+        self.twins[_key(tensor)] = twin
+        self.made.append(tensor)  # its address is a key now, so it must not be freed
+        return twin
+
+    def _sources(self, tensor: Tensor) -> Iterator[Tensor]:
+        alike = [twin for twin in self.made if twin.requires_grad and twin.numel() == tensor.numel()]
+        for twin in [*alike[:-5:-1], *alike[:1]]:
+            yield twin.reshape(tensor.shape)
+            if twin.ndim == 4:  # image libraries keep the channels last
+                layouts = twin.permute(0, 2, 3, 1), twin.permute(0, 3, 1, 2)
+                yield from (layout for layout in layouts if layout.shape == tensor.shape)
+
+
+def _fit(source: Tensor, value: Tensor) -> tuple[float, float]:
+    """The least-squares slope of `value` on `source`, and the size of their correlation."""
+    a, b = (t.detach().flatten().to(torch.float32) for t in (source, value))
+    a, b = a - a.mean(), b - b.mean()
+    covariance, variance_a, variance_b = float(a @ b), float(a @ a), float(b @ b)
+    if not (variance_a > 0 and variance_b > 0):
+        return 1.0, 0.0
+    return covariance / variance_a, abs(covariance) / (variance_a * variance_b) ** 0.5

@@ -1,0 +1,146 @@
+"""Models that hide their gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fakes import FAKES, InFront, Inside
+from helpers import DEVICE, Lambda, labelled, small_cnn
+from torch import nn
+
+import unfooled as uf
+from unfooled.attacks.view import View
+from unfooled.evaluation.smoothing import Smoothed
+
+THREAT = uf.Linf(0.06)
+
+
+@pytest.fixture(scope="module")
+def case(checkpoint, digits):
+    """A trained network as one flat sequence, some digits, and the accuracy that the audit leaves it."""
+    trained = uf.load(checkpoint).to(DEVICE)
+    net, test = nn.Sequential(trained.normalize, *trained.features, *trained.head).eval(), digits.test[:100].to(DEVICE)
+    return net, test.images, test.labels, uf.audit(net, test.images, test.labels, THREAT).robust_accuracy
+
+
+@pytest.mark.parametrize("name", FAKES)
+def test_each_fake_defence_is_seen_through_and_named(case, name):
+    (net, x, y, truth), fake = case, FAKES[name]
+    model = fake.build(net)
+    report = uf.audit(model, x, y, THREAT)
+    assert any(finding.code == fake.code and fake.cause in finding.message for finding in report.findings)
+    assert report.trusted
+    if fake.adaptive is None:
+        assert report.robust_accuracy == pytest.approx(truth, abs=0.011)
+    else:
+        view = uf.attacks.EOT(fake.adaptive(net), 4 if fake.code == "random" else 1)
+        examples = uf.attacks.BIM(steps=20)(model, x, y, THREAT, via=view).examples
+        adaptive = sum((uf.predict(model, examples).argmax(1) == y).double().mean() for _ in range(16)) / 16
+        assert report.robust_accuracy <= adaptive + 0.02
+
+
+def without_gradient(x, net):
+    with torch.no_grad():
+        return net(x)
+
+
+def rounded_in_place(z):
+    z = z * 1e4
+    z.round_()
+    return z / 1e4
+
+
+def per_image(x):
+    return torch.stack([torch.tensor(image.detach().cpu().tolist(), device=x.device) for image in x])
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda net: Lambda(without_gradient, net),
+        lambda net: Inside(net, lambda z: z.data),
+        lambda net: Inside(net, rounded_in_place),
+        lambda net: Inside(net, lambda z: z - z % 1e-4),
+        lambda net: Inside(net, lambda z: torch.div(z, 1e-4, rounding_mode="floor") * 1e-4),
+        lambda net: Inside(net, lambda z: z.detach() + 1e-3 * (z.detach() - z)),
+        lambda net: Inside(net, lambda z: torch.cat([z[:, :1], z[:, 1:].detach()], 1)),
+        lambda net: Inside(net, lambda z: torch.where(z >= 0, z, (-z - 1).sqrt())),
+        lambda net: Inside(net, after=lambda z: (3 * z.softmax(1)).tanh()),
+        lambda net: Inside(net, after=lambda z: (z == z.amax(1, keepdim=True)).float()),
+        lambda net: Inside(nn.Sequential(InFront(nn.Identity(), per_image), *net)),
+    ],
+)
+def test_other_masks_that_change_no_decision(case, mask):
+    net, x, y, truth = case
+    report = uf.audit(mask(net), x, y, THREAT)
+    assert report.robust_accuracy == pytest.approx(truth, abs=0.011)
+    assert report.findings
+
+
+def test_false_gradients_do_not_fool_it(case, checkpoint):
+    _, x, y, truth = case
+    with uf.feedback.false_gradients(net := uf.feedback.convert(uf.load(checkpoint).to(DEVICE))):
+        report = uf.audit(net, x, y, THREAT)
+    assert report.robust_accuracy == pytest.approx(truth, abs=0.011)
+    assert "custom backward" in report.findings[0].message
+
+
+class Sealed(nn.Module):
+    """Runs a network where no operation can be watched, as another runtime would."""
+
+    def __init__(self, net, views=None):
+        super().__init__()
+        self.hidden = [net]
+        if views:
+            self.attack_views = lambda: views
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunction():
+            return self.hidden[0](x.detach().clone()).detach()
+
+
+def test_an_offered_view_is_used_on_a_nested_module_too(case):
+    net, x, y, truth = case
+    model = nn.Sequential(net[0], Sealed(net[1:], {"bare": net[1:]}))
+    report = uf.audit(model, x, y, THREAT)
+    assert report.robust_accuracy == pytest.approx(truth, abs=0.011)
+    assert "the view 1.bare" in report.findings[0].message
+    assert "forward" not in vars(model[1])
+
+
+def test_a_view_that_fails_is_reported(case):
+    net, x, y, _ = case
+    model = Lambda(lambda x, net: net(x), net)
+    model.attack_views = lambda: {"faulty": lambda x: 1 / 0}
+    report = uf.audit(model, x, y, THREAT, effort="quick")
+    assert [finding.code for finding in report.findings] == ["unusable-view"]
+    assert "division by zero" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    "after", [lambda z: z, lambda z: F.one_hot(z.argmax(1), 10).float()], ids=["scores", "decisions"]
+)
+def test_with_no_gradient_at_all_it_searches_blindly_and_doubts_itself(case, after):
+    net, x, y, truth = case
+    report = uf.audit(Sealed(Inside(net, after=after)), x, y, THREAT, effort="quick")
+    assert not report.trusted
+    assert truth - 0.011 <= report.robust_accuracy < (truth + report.clean_accuracy) / 2
+
+
+def test_a_blind_search_that_wins_is_a_finding(case):
+    net, x, y, _ = case
+    backwards = Lambda(lambda x, net: net(2 * x.detach() - x), net)
+    report = uf.audit(Sealed(net, {"misleading": backwards}), x, y, uf.Linf(0.15), effort="quick")
+    assert {"gradient-free-wins", "unbounded-fails"} & {finding.code for finding in report.findings}
+    assert not report.trusted
+
+
+@pytest.mark.parametrize(
+    "relu", [F.relu, torch.relu, nn.ReLU(inplace=True), torch.Tensor.relu_, lambda z: z.clamp(min=0)]
+)
+def test_smoothing_reaches_every_relu_and_changes_only_the_slope(relu):
+    x, _ = labelled(small_cnn(), 4)
+    smoothed = Smoothed(lambda x: relu(x.flatten(1) - 0.5))
+    smoothed.width = 0.5
+    scores, gradient = View(smoothed, 8).gradient(x, lambda scores: scores.sum(1))
+    assert torch.equal(scores, (x.flatten(1) - 0.5).relu())
+    torch.testing.assert_close(gradient, ((x - 0.5) / (0.5 * x.std())).sigmoid())
