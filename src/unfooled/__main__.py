@@ -1,0 +1,3 @@
+from unfooled.cli import main
+
+main()

@@ -1,0 +1,108 @@
+"""`audit` and `compare`."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import unfooled as uf
+from unfooled.cli import options
+from unfooled.cli.options import BatchSize, Checkpoint, DataDir, DataName, Device, Json, Limit, Norm, Seed
+from unfooled.errors import InputError
+from unfooled.files import write_atomically
+
+PER_IMAGE = {"labels", "clean", "robust", "clean_predictions", "predictions"}
+
+
+def _share(text: str) -> float:
+    value = options.number("--fail-under", text.removesuffix("%"))
+    value = value / 100 if text.endswith("%") or value > 1 else value
+    if not 0 <= value <= 1:
+        raise InputError(f"--fail-under must be an accuracy such as 0.4 or 40%, not {text!r}.")
+    return value
+
+
+def audit(
+    checkpoint: Checkpoint,
+    data: DataName,
+    eps: Annotated[list[str], typer.Option(help="The radius, such as 0.3 or 8/255. Repeat it for several.")],
+    norm: Norm = "linf",
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the report and its page. A run resumes from it.")
+    ] = None,
+    limit: Limit = None,
+    effort: Annotated[str, typer.Option(help="quick, standard or thorough.")] = "standard",
+    time_limit: Annotated[
+        float | None, typer.Option(help="Seconds after which the best figure so far is given.")
+    ] = None,
+    curve: Annotated[bool, typer.Option(help="With one --eps and --out, plot a quarter and a half of it too.")] = True,
+    fail_under: Annotated[
+        str | None,
+        typer.Option(help="Exit with 1 unless the robust accuracy is trusted and at least this: 0.4 or 40%."),
+    ] = None,
+    as_json: Json = False,
+    batch_size: BatchSize = None,
+    data_dir: DataDir = None,
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Find out how robust a network really is, on the whole test split."""
+    least = None if fail_under is None else _share(fail_under)
+    threats = [options.threat(norm, each) for each in eps]
+    if curve and out and len(threats) == 1:
+        threats += [type(threats[0])(threats[0].eps * share) for share in (0.25, 0.5)]
+    net = options.network(checkpoint, device)
+    split = options.test_split(net, data, data_dir, limit)
+    report = uf.audit(
+        net,
+        split.pixels,
+        split.labels,
+        threats,
+        effort=effort,
+        seed=seed,
+        batch_size=batch_size,
+        time_limit=time_limit,
+        out=out,
+        progress=True,
+        model_name=checkpoint.name,
+        data_name=data,
+    )
+    if as_json:
+        print(report.model_dump_json(exclude=PER_IMAGE, indent=2))
+    else:
+        options.show(uf.reporting.audit_table(report))
+    if out:
+        write_atomically(out / "report.html", uf.reporting.audit_page(report).encode())
+        print(f"The page is {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
+    if least and (report.robust_accuracy < least or not report.trusted):
+        reason = "is under" if report.robust_accuracy < least else "is not trusted, so it may be under"
+        print(f"The robust accuracy, {report.robust_accuracy:.2%}, {reason} {least:.2%}.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def compare(
+    folders: Annotated[list[Path], typer.Argument(help="Two or more folders that audits wrote.")],
+    out: Annotated[Path | None, typer.Option(help="A folder for the comparison's page.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Set reports side by side, with a paired test where they share images."""
+    from unfooled.files import claim_folder
+
+    comparison, names = uf.compare(*map(uf.Report.load, folders)), [str(folder) for folder in folders]
+    if out:
+        claim_folder(out, "compare")
+        write_atomically(out / "report.html", uf.reporting.comparison_page(comparison, names).encode())
+    if as_json:
+        reports = [
+            {"folder": n, **r.model_dump(exclude=PER_IMAGE)} for n, r in zip(names, comparison.reports, strict=True)
+        ]
+        print(
+            json.dumps(
+                {"reports": reports, "differences": list(map(dataclasses.asdict, comparison.differences))}, indent=2
+            )
+        )
+    else:
+        options.show(uf.reporting.comparison_table(comparison, names))

@@ -1,0 +1,15 @@
+"""Tables, plots and pages, made from reports and results."""
+
+from unfooled.reporting.pages import attack_page, audit_page, comparison_page, render
+from unfooled.reporting.tables import attack_table, audit_table, comparison_table, table
+
+__all__ = [
+    "attack_page",
+    "attack_table",
+    "audit_page",
+    "audit_table",
+    "comparison_page",
+    "comparison_table",
+    "render",
+    "table",
+]

@@ -1,0 +1,1 @@
+"""Studies, written with the public API alone."""
