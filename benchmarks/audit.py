@@ -8,11 +8,14 @@ python benchmarks/audit.py scaling     time and memory, from 1,000 to 10,000 ima
 import argparse
 import json
 import warnings
+from collections.abc import Iterable
 from functools import partial
+from itertools import starmap
 from statistics import geometric_mean
 from typing import Any
 
 from common import Counted, hardware, measure, parser, reference_case
+from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.threats import NORMS
@@ -40,15 +43,13 @@ def strength(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
         row(case["model"], case["threat"], case["images"], case["robust"], survivors, f"{ratio:.0f}", f"{trusted} of 3")
 
 
-def speed(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
+def race(entries: Iterable[tuple[str, nn.Module, Tensor, Tensor, uf.Threat]], args: argparse.Namespace) -> None:
     from pyautoattack import AutoAttack
 
     header("model", "threat", "images", "survivors (AutoAttack, audit)", "seconds", "× faster", "× fewer passes")
     ratios = []
-    for case in cases:
-        threat = case["threat"]
-        model, x, y = reference_case(args.reference, case["model"], args.images or case["images"], args.device)
-        ours = measure(partial(uf.audit, model, x, y, threat, effort=args.effort), args.device, at_least=1)
+    for name, model, x, y, threat in entries:
+        ours = measure(partial(uf.audit, model, x, y, threat, effort=args.effort), args.device, at_least=2)
         auto = AutoAttack(
             counted := Counted(model), norm=type(threat).__name__, eps=threat.eps, seed=0, device=x.device
         )
@@ -60,15 +61,26 @@ def speed(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
             (theirs.seconds / ours.seconds, counted.passes / (ours.result.forward_passes + ours.result.backward_passes))
         )
         times = f"{theirs.seconds:.0f}, {ours.seconds:.2f}"
-        row(
-            case["model"],
-            threat,
-            len(x),
-            f"{left}, {int(ours.result.robust.sum())}",
-            times,
-            *(f"{r:.0f}" for r in ratios[-1]),
-        )
+        row(name, threat, len(x), f"{left}, {int(ours.result.robust.sum())}", times, *(f"{r:.0f}" for r in ratios[-1]))
     row("geometric mean", "", "", "", "", *(f"{geometric_mean(column):.0f}" for column in zip(*ratios, strict=True)))
+
+
+def speed(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
+    inputs = (reference_case(args.reference, c["model"], args.images or c["images"], args.device) for c in cases)
+    race(((case["model"], *each, case["threat"]) for case, each in zip(cases, inputs, strict=True)), args)
+
+
+def trained(_cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
+    def entry(data_name: str, rule: str | None, threat: uf.Threat) -> tuple[str, nn.Module, Tensor, Tensor, uf.Threat]:
+        data = uf.data.load(data_name)
+        net = uf.models.build("cnn", shape=data.shape, width=8)
+        uf.train(uf.feedback.convert(net, rule) if rule else net, data, epochs=3, device=args.device, progress=False)
+        test = data.test[: args.images or 200].to(args.device)
+        return f"cnn, {data_name}, {rule or 'backpropagation'}", net, test.images, test.labels, threat
+
+    race(
+        starmap(entry, [("mnist", None, uf.Linf(0.1)), ("mnist", "fa", uf.L1(8)), ("cifar10", None, uf.L2(0.1))]), args
+    )
 
 
 def scaling(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
@@ -82,7 +94,7 @@ def scaling(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (strength, speed, scaling)}
+    parts = {part.__name__: part for part in (strength, speed, trained, scaling)}
     options = parser(__doc__)
     options.add_argument("part", choices=parts)
     options.add_argument("--images", type=int, help="for speed: this many in every case, and not the case's own number")

@@ -10,15 +10,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-import unfooled as uf
 
 MODELS = ("mnist_cnn_a_adv", "cifar_cnn_a_mix", "cifar_resnet2b", "mnist_trades_smallcnn", "cifar_resnet20")
 
@@ -32,17 +29,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-@cache
-def test_split(name: str) -> uf.data.Split:
-    return uf.data.load("mnist" if name.startswith("mnist") else "cifar10").test
-
-
 def reference_case(folder: Path, name: str, count: int, device: str = "cpu") -> tuple[nn.Module, Tensor, Tensor]:
     """A reference model, and the first `count` test images with their labels."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
-    split = test_split(name)[:count].to(device)
-    return import_module("reference_models").load(name).to(device), split.images, split.labels
+    reference = import_module("reference_models")
+    images, labels = reference.test_set(name.split("_")[0], os.environ["UNFOOLED_DATA"])
+    return reference.load(name).to(device), images[:count].to(device, copy=True), labels[:count].to(device)
 
 
 def hardware(device: str) -> str:

@@ -98,7 +98,7 @@ def test_bpda_bridges_rounding(part):
     assert torch.equal(view(x), model(x))
     bare, masked = (PGD()(each, x, y, THREAT).success.sum() for each in (net, model))
     assert masked + 10 < bare - 2 <= PGD()(model, x, y, THREAT, via=view).success.sum()
-    with pytest.raises(uf.InputError, match=r"Choose from: 0, 1, 1\.0"):
+    with pytest.raises(uf.InputError, match=r"Choose from: 0, .*1\.0"):
         BPDA(model, "jpeg")
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,6 @@ import pytest
 import unfooled as uf
 from unfooled.cli import main
 from unfooled.data.pictures import png
-from unfooled.training import recipes
 
 
 @pytest.fixture
@@ -67,12 +67,12 @@ def test_attack(run, tmp_path, options):
     assert "As PNG files" in (tmp_path / "o/report.html").read_text("utf-8")
 
 
-def test_demo(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(recipes.EPOCHS, "mnist-5k", 2)
+def test_demo(run, tmp_path):
     status, out, _ = run("demo --out d")
     assert (status, "Under the paper's attack" in out) == (0, True)
     assert uf.Report.load("d/feedback-alignment").robust_accuracy < 0.02
-    assert "The audit finds" in (tmp_path / "d/report.html").read_text("utf-8")
+    seeming = re.search(r"looks ([\d.]+)% robust", (tmp_path / "d/report.html").read_text("utf-8"))
+    assert float(seeming[1]) > 50
 
 
 @pytest.mark.parametrize(

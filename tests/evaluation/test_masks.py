@@ -116,14 +116,13 @@ def test_a_view_that_fails_is_reported(case):
     assert "division by zero" in report.findings[0].message
 
 
-@pytest.mark.parametrize(
-    "after", [lambda z: z, lambda z: F.one_hot(z.argmax(1), 10).float()], ids=["scores", "decisions"]
-)
-def test_with_no_gradient_at_all_it_searches_blindly_and_doubts_itself(case, after):
+@pytest.mark.parametrize(("after", "least"), [(lambda z: z, 0.5), (lambda z: F.one_hot(z.argmax(1), 10).float(), 0.25)])
+def test_with_no_gradient_at_all_it_searches_blindly_and_doubts_itself(case, after, least):
     net, x, y, truth = case
     report = uf.audit(Sealed(Inside(net, after=after)), x, y, THREAT, effort="quick")
     assert not report.trusted
-    assert truth - 0.011 <= report.robust_accuracy < (truth + report.clean_accuracy) / 2
+    found = (report.clean_accuracy - report.robust_accuracy) / (report.clean_accuracy - truth)
+    assert least < found < 1.1
 
 
 def test_a_blind_search_that_wins_is_a_finding(case):

@@ -75,7 +75,11 @@ def fall_back(job: Job, effort: Effort, ledger: Ledger, *, decisions_only: bool)
         with ledger.stage("search by decisions"):
             walk = Walk(job, effort.queries)
             walk.threat = L2()  # its own geometry; the judge projects what it finds into the real threat
-            search(walk, starting_rows(job, where(~judge.broken)))
+            found = search(walk, starting_rows(job, where(~judge.broken)))
+            # The shortest way to the boundary points along the gradient, so one full step that way may fit better.
+            if len(found):
+                origin = judge.images[found.index]
+                judge.offer(found.index, judge.threat.step(origin, found.best - origin, judge.threat.eps))
 
 
 def _imitate(job: Job, steps: int, decisions_only: bool) -> View:

@@ -4,12 +4,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import unfooled as uf
 from unfooled.files import write_atomically
 from unfooled.reporting.wording import percent
 
 THREAT = uf.Linf(0.3)
+RECIPE: dict[str, Any] = {  # plain Adam on plain images, as in the paper
+    "epochs": 20,
+    "batch_size": 128,
+    "learning_rate": 2e-3,
+    "weight_decay": 0,
+    "augment": False,
+}
 RADII = (0.05, 0.1, 0.15, 0.2)
 
 
@@ -37,7 +45,7 @@ class Demo:
     @property
     def headline(self) -> str:
         seeming, real = percent(self.aligned.paper_accuracy), percent(self.aligned.report.robust_accuracy)
-        return f"This network looks {seeming} robust. The audit finds {real}."
+        return f"Feedback alignment looks {seeming} robust. The audit finds {real}."
 
     def rows(self) -> list[tuple[str, ...]]:
         return [
@@ -54,10 +62,10 @@ def run(out: Path, *, seed: int = 0, device: str | None = None, say: Callable[[s
 
     def study(name: str, rule: str | None) -> Network:
         say(f"Training a network by {name.lower()}, then attacking it")
-        net, folder = uf.models.build("table1-mnist", seed=seed), name.lower().replace(" ", "-")
+        net, folder = uf.models.build("cnn", seed=seed), name.lower().replace(" ", "-")
         if rule:
             uf.feedback.convert(net, rule, seed=seed)
-        uf.train(net, data, seed=seed, device=device, out=out / folder / "net.safetensors")
+        uf.train(net, data, **RECIPE, seed=seed, device=device, out=out / folder / "net.safetensors")
         with uf.feedback.false_gradients(net) if rule else nullcontext():
             fooled = uf.attacks.FGSM()(net, images, labels, THREAT).success
         report = uf.audit(net, images, labels, [*map(uf.Linf, RADII), THREAT], seed=seed, progress=True)
