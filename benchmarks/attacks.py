@@ -2,7 +2,7 @@
 
     python benchmarks/attacks.py --out race.jsonl
 
-Each finished heat is added to --out and skipped by the next run. benchmarks/README.md has the set-up and the rules.
+Each finished heat is added to --out and skipped by the next run. docs/benchmarks.md has the set-up and the rules.
 """
 
 import json
