@@ -98,11 +98,13 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("part", choices=parts)
     options.add_argument("--images", type=int, help="for speed: this many in every case, and not the case's own number")
+    options.add_argument("--norms", nargs="+", default=list(NORMS), choices=list(NORMS))
     options.add_argument("--effort", default="standard")
     args = options.parse_args()
     warnings.simplefilter("ignore")
     stored = json.loads((args.reference / "autoattack.json").read_text())
     cases = [case | {"threat": NORMS[case["norm"]](case["eps"])} for case in stored if case["model"] in args.models]
+    cases = [case for case in cases if case["norm"] in args.norms]
     print(hardware(args.device), end="\n\n")
     parts[args.part](cases, args)
 

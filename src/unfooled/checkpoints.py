@@ -19,15 +19,18 @@ KEY = "unfooled"
 
 class Header(Versioned):
     architecture: str | None = None  # None for a network of the user's own
-    settings: dict[str, int | list[int]] = {}  # noqa: RUF012
+    settings: dict[str, bool | int | float | list[int]] = {}  # noqa: RUF012
     rule: str | None = None
+    output: str | None = None
     class_names: list[str] | None = None
 
 
 def save(net: nn.Module, path: PathLike, *, class_names: Sequence[str] | None = None) -> None:
     """Write `net` to `path`, atomically. `class_names` defaults to those that `uf.train` or `uf.load` left on it."""
     names = getattr(net, "class_names", None) if class_names is None else class_names
-    header = Header(rule=feedback.rule_of(net), class_names=None if names is None else list(names))
+    header = Header(
+        rule=feedback.rule_of(net), output=feedback.output_of(net), class_names=None if names is None else list(names)
+    )
     if isinstance(net, models.Architecture) and type(net) in models.ARCHITECTURES.values():
         header.architecture, header.settings = net.name, net.settings
     # Copies, because safetensors refuses tensors that share memory, as tied weights do.
@@ -48,10 +51,13 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             raise InputError(f"{path} describes a network that can't be built: {error}") from error
     else:
         net = model
-    convert = header.rule is not None and feedback.rule_of(net) is None
+    present = feedback.rule_of(net)
+    if present not in (None, header.rule):
+        raise InputError(f"The network has the feedback rule {present}, but {path} has {header.rule or 'none'}.")
+    convert = present != header.rule
     _require_fit(net, {k: t for k, t in tensors.items() if not (convert and k.split(".")[-1] == "feedback")}, path)
     if convert and header.rule:
-        feedback.convert(net, header.rule)
+        _require_fit(feedback.convert(net, header.rule, output=header.output), tensors, path)
     net.load_state_dict(tensors, assign=model is None)
     if header.class_names is not None:
         net.class_names = tuple(header.class_names)  # type: ignore[assignment]

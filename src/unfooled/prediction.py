@@ -1,6 +1,7 @@
 """Running a classifier, and checking that what comes out is class scores."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError, require_count
 from unfooled.inputs import as_images
-from unfooled.state import borrowed, first_weight
+from unfooled.state import borrowed, derive_seed, first_weight, seeded
 
 
 class ModelError(InputError, RuntimeError):
@@ -55,11 +56,14 @@ def run(model: Callable[[Tensor], Any], images: Tensor, precision: torch.dtype |
         raise ModelError(f"The model failed on images of shape {tuple(images.shape)}: {error}") from error
 
 
-def predict(model: nn.Module, images: Any, *, batch_size: int | None = None) -> Tensor:
-    """The model's class scores for `images`, in eval mode, on the model's device."""
+def predict(model: nn.Module, images: Any, *, batch_size: int | None = None, seed: int | None = None) -> Tensor:
+    """The model's class scores for `images`, in eval mode, on its device. `seed` fixes a random model's draws."""
     if batch_size is not None:
         require_count("batch_size", batch_size)
-    with borrowed(model), torch.no_grad():
+    with borrowed(model), torch.no_grad(), ExitStack() as stack:
         x = as_images(images)
-        size = batch_size or default_batch_size(place(x[:1], model))
+        first = place(x[:1], model)
+        if seed is not None:
+            stack.enter_context(seeded(derive_seed("model", seed), first.device))
+        size = batch_size or default_batch_size(first)
         return torch.cat([run(model, place(batch, model), precision_of(model)) for batch in x.split(size)])

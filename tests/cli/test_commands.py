@@ -105,3 +105,14 @@ def test_a_mistake_gets_one_message(run, tmp_path, line, message):
     status, _, err = run(line)
     assert (status, err.count("Error"), message in err) == (2, 1, True)
     assert (tmp_path / "mine.txt").read_text() == "mine"
+
+
+def test_attention_from_all_three_commands(run, digits, tmp_path):
+    options = "--model attention --glimpses 2 --rollouts 2 --rule sign --steps 60 --plot angles.png"
+    assert run(f"train --data mnist-5k {options} --out n")[0] == 0
+    (tmp_path / "a.png").write_bytes(png(digits.test.images[1]))
+    assert run("predict n a.png --json --plot path.png") == run("predict n a.png --json")
+    assert run("audit n --data mnist-5k --eps 0.3 --limit 8 --rollouts 1 --effort quick --no-curve --out o")[0] == 0
+    assert [finding.code for finding in uf.Report.load("o").findings] == ["random"]
+    assert "Where the network looks" in (tmp_path / "o/report.html").read_text("utf-8")
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("angles.png", "path.png"))

@@ -44,6 +44,7 @@ def audit(
         typer.Option(help="Exit with 1 unless the robust accuracy is trusted and at least this: 0.4 or 40%."),
     ] = None,
     as_json: Json = False,
+    rollouts: options.Rollouts = None,
     batch_size: BatchSize = None,
     data_dir: DataDir = None,
     seed: Seed = 0,
@@ -54,7 +55,7 @@ def audit(
     threats = [options.threat(norm, each) for each in eps]
     if curve and out and len(threats) == 1:
         threats += [type(threats[0])(threats[0].eps * share) for share in (0.25, 0.5)]
-    net = options.network(checkpoint, device)
+    net = options.network(checkpoint, device, rollouts)
     split = options.test_split(net, data, data_dir, limit)
     report = uf.audit(
         net,
@@ -75,7 +76,7 @@ def audit(
     else:
         options.show(uf.reporting.audit_table(report))
     if out:
-        write_atomically(out / "report.html", uf.reporting.audit_page(report).encode())
+        write_atomically(out / "report.html", uf.reporting.audit_page(report, net).encode())
         print(f"The page is {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
     if least and (report.robust_accuracy < least or not report.trusted):
         reason = "is under" if report.robust_accuracy < least else "is not trusted, so it may be under"

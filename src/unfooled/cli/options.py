@@ -13,7 +13,12 @@ if TYPE_CHECKING:
     from torch import nn
 
 Checkpoint = Annotated[Path, typer.Argument(help="A network saved by `unfooled train` or uf.save.")]
-DataName = Annotated[str, typer.Option("--data", help="mnist, fashion-mnist, cifar10, or mnist-5k (needs no network).")]
+DataName = Annotated[
+    str,
+    typer.Option(
+        "--data", help="mnist, fashion-mnist, cifar10, mnist-translated, mnist-cluttered, or mnist-5k (offline)."
+    ),
+]
 DataDir = Annotated[
     Path | None, typer.Option(help="Where data sets lie, or are downloaded to.", envvar="UNFOOLED_DATA")
 ]
@@ -22,6 +27,7 @@ Limit = Annotated[int | None, typer.Option(min=1, help="Use only the first so ma
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1. By default, CUDA where there is one.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="The most images that the network sees at once.")]
+Rollouts = Annotated[int | None, typer.Option(min=1, max=1000, help="attention: rollouts that a prediction averages.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 
 
@@ -40,10 +46,15 @@ def threat(norm: str, eps: str | None) -> "uf.Threat":
     return choose("norm", norm.lower(), NORMS)(None if eps is None else number("--eps", eps))
 
 
-def network(checkpoint: Path, device: str | None) -> "nn.Module":
+def network(checkpoint: Path, device: str | None, rollouts: int | None = None) -> "nn.Module":
     from unfooled.state import pick_device
 
-    return uf.load(checkpoint).to(pick_device(device))
+    net = uf.load(checkpoint)
+    if rollouts is not None:
+        if not isinstance(net, uf.models.RecurrentAttention):
+            raise InputError(f"--rollouts is for attention networks, and {checkpoint} is not one.")
+        net.rollouts = rollouts
+    return net.to(pick_device(device))
 
 
 def test_split(net: Any, name: str, data_dir: Path | None, limit: int | None) -> "uf.data.Split":

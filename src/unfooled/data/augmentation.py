@@ -1,5 +1,6 @@
 """Augmentation of whole batches, on their device."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,14 +10,21 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Move each image by up to `shift` pixels, filling with black, and mirror half of them if `flip`."""
+    """Move each image by up to `shift` pixels, filling with black, and mirror half of them if `flip`.
+
+    `turn` (degrees) and `stretch` (a share of each side) add a random affine distortion, which gives floats.
+    """
 
     shift: int = 0
     flip: bool = False
+    turn: float = 0
+    stretch: float = 0
 
     def __call__(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
-        if self.shift:
+        if self.turn or self.stretch:
+            images = self._distort(images / 255 if images.dtype == torch.uint8 else images)
+        elif self.shift:
             windows = F.pad(images, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
             top, left = torch.randint(2 * self.shift + 1, (2, count), device=images.device)
             images = windows[torch.arange(count, device=images.device), :, top, left]
@@ -24,3 +32,14 @@ class Augmentation:
             mirrored = torch.rand(count, 1, 1, 1, device=images.device) < 0.5
             images = torch.where(mirrored, images.flip(3), images)
         return images
+
+    def _distort(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        angle, *stretch, right, down = torch.rand(7, len(images), device=images.device, dtype=images.dtype) * 2 - 1
+        cos, sin = (angle * math.radians(self.turn)).cos(), (angle * math.radians(self.turn)).sin()
+        linear = torch.stack([cos, -sin, sin, cos]) + self.stretch * torch.stack(stretch)
+        move = torch.stack([right / width, down / height]) * 2 * self.shift
+        matrices = torch.cat([linear.T.reshape(-1, 2, 2), move.T[..., None]], 2)
+        return F.grid_sample(
+            images, F.affine_grid(matrices, list(images.shape), align_corners=False), align_corners=False
+        )

@@ -9,23 +9,26 @@ from torch import nn
 
 from unfooled.errors import InputError, choose
 from unfooled.feedback.layers import CONVERTED, FeedbackLayer
+from unfooled.feedback.rules import LAYERWISE, RULES, Line, direct_matrix
 from unfooled.state import derive_seed
 
 Net = TypeVar("Net", bound=nn.Module)
-
-RULES = {"fa": "B is random and fixed (Lillicrap et al. 2016)"}
 
 # These scale each unit by itself. They have no matrix to transpose, so there is nothing to replace.
 UNITWISE = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
 
 
-def convert(net: Net, rule: str = "fa", *, seed: int = 0) -> Net:
+def convert(net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = None) -> Net:
     """Make every Linear and Conv layer of `net` learn by `rule`, in place, and return `net`.
 
     The function that the network computes, and its parameters' names and order, stay as they are. In train mode
-    the backward pass goes through B. In eval mode it gives the true gradient.
+    the backward pass goes through B. In eval mode it gives the true gradient. For `dfa`, `output` names the layer
+    that gives the scores, if that is not the last one to be registered.
     """
     choose("feedback rule", rule, RULES)
+    for module in net.modules():
+        if reason := getattr(module, "refused_rules", {}).get(rule):
+            raise InputError(f"{type(module).__name__} can't learn by {rule}: {reason}. Use another rule.")
     if present := rule_of(net):
         raise InputError(f"This network already has the feedback rule {present!r}.")
     weighted: dict[str, Any] = {
@@ -41,29 +44,40 @@ def convert(net: Net, rule: str = "fa", *, seed: int = 0) -> Net:
         raise InputError(f"Only plain Linear and Conv layers can be converted. These are not: {', '.join(others)}.")
     if not weighted:
         raise InputError("The network has no Linear or Conv layer to convert.")
-    generator = torch.Generator().manual_seed(derive_seed("feedback", seed))
+    if output is not None and rule != "dfa":
+        raise InputError("Only the rule dfa has an output layer to name.")
+    last = choose("output layer", list(weighted)[-1] if output is None else output, weighted)
+    generator, line = torch.Generator().manual_seed(derive_seed("feedback", seed)), Line()
     for layer in weighted.values():
-        bound = layer.weight.shape[1:].numel() ** -0.5  # as PyTorch draws W
-        random = torch.empty(layer.weight.shape).uniform_(-bound, bound, generator=generator)
+        fixed = (
+            direct_matrix(layer, len(last.weight), generator)
+            if rule == "dfa"
+            else LAYERWISE[rule].draw(layer, generator)
+        )
         layer.__class__ = CONVERTED[type(layer)]
-        layer.rule = rule
-        layer.register_buffer("feedback", random.to(layer.weight))
+        layer.rule, layer.line, layer.is_output = rule, line, rule == "dfa" and layer is last
+        layer.register_buffer("feedback", fixed.to(layer.weight))
     return net
 
 
-def _layers(net: nn.Module) -> list[FeedbackLayer]:
-    return [module for module in net.modules() if isinstance(module, FeedbackLayer)]
+def layers(net: nn.Module) -> dict[str, FeedbackLayer]:
+    return {name: module for name, module in net.named_modules() if isinstance(module, FeedbackLayer)}
 
 
 def rule_of(net: nn.Module) -> str | None:
     """The rule that `net` was converted to, or None."""
-    return next((layer.rule for layer in _layers(net)), None)
+    return next((layer.rule for layer in layers(net).values()), None)
+
+
+def output_of(net: nn.Module) -> str | None:
+    """The name of the layer whose error `dfa` sends to the others, or None."""
+    return next((name for name, layer in layers(net).items() if layer.is_output), None)
 
 
 @contextmanager
 def false_gradients(net: nn.Module) -> Iterator[None]:
     """Send input gradients through B in eval mode too. This repeats Moskovitz 2018; it is no real attack."""
-    before = {layer: layer.forced for layer in _layers(net)}
+    before = {layer: layer.forced for layer in layers(net).values()}
     if not before:
         raise InputError("This network has no feedback layers. Convert it first, with uf.feedback.convert.")
     try:

@@ -1,8 +1,19 @@
 """Classifiers: plain modules from images in [0, 1] to class scores."""
 
+from unfooled.models.attention import RecurrentAttention
 from unfooled.models.base import Architecture, Normalize
 from unfooled.models.catalogue import ARCHITECTURES, build
 from unfooled.models.convolutional import CNN, Table1CIFAR, Table1MNIST
 from unfooled.models.resnet import ResNet18
 
-__all__ = ["ARCHITECTURES", "CNN", "Architecture", "Normalize", "ResNet18", "Table1CIFAR", "Table1MNIST", "build"]
+__all__ = [
+    "ARCHITECTURES",
+    "CNN",
+    "Architecture",
+    "Normalize",
+    "RecurrentAttention",
+    "ResNet18",
+    "Table1CIFAR",
+    "Table1MNIST",
+    "build",
+]

@@ -37,9 +37,16 @@ class Architecture(nn.Module):
         for name, size in sizes.items():
             require_count(name, size)
         self.shape = tuple(shape)
-        self.settings: dict[str, Any] = {"shape": list(shape), "classes": classes, **sizes}
+        self._settings: dict[str, Any] = {"shape": list(shape), "classes": classes, **sizes}
         mean, std = (0.13, 0.31) if shape[0] == 1 else (0.47, 0.25)  # of MNIST, and of photographs
         self.normalize = Normalize([mean] * shape[0], [std] * shape[0])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that build this network again. One that is an attribute too may have been changed since."""
+        return {name: vars(self).get(name, value) for name, value in self._settings.items()} | {
+            "shape": list(self.shape)
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.children():

@@ -6,12 +6,14 @@ from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from torch import Tensor
+from torch import Tensor, nn
 
 from unfooled.attacks import Result
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.statistics import accuracy
+from unfooled.models import RecurrentAttention
 from unfooled.reporting import gallery, wording
+from unfooled.reporting.glimpses import glimpse_paths
 from unfooled.threats import Threat
 
 MOST_CLASSES = 30
@@ -38,14 +40,19 @@ def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
-def audit_page(report: Report) -> str:
+def audit_page(report: Report, model: nn.Module | None = None) -> str:
+    """Given the `model`, and if that is a recurrent attention network, the page also shows where it looks."""
+    glimpses = None
+    if isinstance(model, RecurrentAttention):
+        shown = [each.number for each in gallery.report_exhibits(report, 5)]
+        glimpses = glimpse_paths(model, report.images[shown], report.examples[shown])
     classes = []
     for index in report.labels.unique().tolist():
         members = report.labels == index
         shares = accuracy(report.clean[members]), accuracy(report.robust[members])
         classes.append((wording.class_name(report.class_names, index), int(members.sum()), *shares))
     weakest = sorted(classes, key=lambda row: row[3])[:MOST_CLASSES]
-    return render("audit.html", report=report, classes=weakest, class_count=len(classes))
+    return render("audit.html", report=report, classes=weakest, class_count=len(classes), glimpses=glimpses)
 
 
 def attack_page(

@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unfooled import feedback
 from unfooled.checkpoints import save
-from unfooled.data import Data, Split
+from unfooled.data import Augmentation, Data, Split
 from unfooled.data.splits import to_float
-from unfooled.errors import InputError
+from unfooled.errors import InputError, choose
 from unfooled.files import PathLike
 from unfooled.inputs import require_classes
 from unfooled.models import Architecture
-from unfooled.prediction import predict
+from unfooled.prediction import precision_of, predict
 from unfooled.progress import bar
 from unfooled.state import derive_seed, first_weight, pick_device, seeded
-from unfooled.training.objectives import CrossEntropy, Objective
-from unfooled.training.recipes import Recipe, default_recipe
+from unfooled.training.objectives import Objective
+from unfooled.training.recipes import PRESETS, Recipe
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,16 @@ class Epoch:
 
 @dataclass
 class History:
+    """For a network with a feedback rule, `alignments` has an entry from before training and one for each epoch."""
+
     recipe: Recipe
     epochs: list[Epoch] = field(default_factory=list)
+    alignments: list[feedback.Alignment] = field(default_factory=list)
+
+    def note_alignment(self, net: nn.Module, validation: Split) -> None:
+        if feedback.rule_of(net):
+            batch = validation[: self.recipe.batch_size]
+            self.alignments.append(feedback.alignment(net, batch.images, batch.labels))
 
     @property
     def best(self) -> Epoch:
@@ -49,7 +58,9 @@ def train(
     data: Data | Any,
     objective: Objective | None = None,
     *,
+    preset: str | Recipe = "default",
     epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     weight_decay: float | None = None,
@@ -64,68 +75,85 @@ def train(
     """Train `net` in place, and leave it in eval mode with the weights of its best epoch.
 
     `data` comes from `uf.data.load`, or is a pair (images, labels), a Dataset or a DataLoader. Settings that are left
-    out come from `default_recipe`. `net` is moved to `device` if one is given. Each new best is saved to `out`.
-    `mixed_precision` (bfloat16) defaults to on for our own architectures, where the hardware has it.
+    out come from `preset`: "default", "paper" or a `Recipe`. `net` is moved to `device` if one is given. Each new best
+    is saved to `out`. `mixed_precision` (bfloat16) is on by default for our own architectures, if the hardware has it.
     """
     weight = first_weight(net)
     if weight is None:
         raise InputError("The network has no weights to train.")
+    if epochs is not None and steps is not None:
+        raise InputError("Give the length of training in epochs or in steps, not both.")
     device = weight.device if device is None else pick_device(device)
     if mixed_precision is None:
         mixed_precision = isinstance(net, Architecture) and _has_bfloat16(device)
     with seeded(derive_seed("training", seed), device), torch.enable_grad(), _channels_last(net.to(device)):
         if not isinstance(data, Data):
             data = Data.from_tensors(*data) if isinstance(data, tuple) else Data.from_tensors(data)
-        given = {
+        recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, PRESETS)(net, data)
+        given: dict[str, Any] = {
+            "objective": objective,
             "epochs": epochs,
             "batch_size": batch_size,
             "learning_rate": learning_rate,
             "weight_decay": weight_decay,
+            "augmentation": None if augment else Augmentation(),
         }
-        chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        history = History(recipe := dataclasses.replace(default_recipe(net, data), **chosen))
+        chosen = {name: value for name, value in given.items() if value is not None}
+        history = History(
+            dataclasses.replace(recipe, steps=recipe.steps if epochs is None and steps is None else steps, **chosen)
+        )
         split, validation = data.train.to(device), data.validation.to(device)
         require_classes(split.labels, predict(net, split[:1].images).shape[1])
         net.class_names = data.classes  # type: ignore[assignment]
-        objective = objective or CrossEntropy()
-        optimizer = torch.optim.AdamW(net.parameters(), weight_decay=recipe.weight_decay, fused=True)
-        batches = -(-len(split) // recipe.batch_size)
         best: dict[str, Tensor] = {}
-        with bar("Training", recipe.epochs * batches, progress) as update:
-            for number in range(recipe.epochs):
-                began, total = time.perf_counter(), torch.zeros((), device=device)
-                net.train()
-                # Batches of nearly equal size: a last one of a single image would upset batch norm.
-                for step, rows in enumerate(torch.randperm(len(split), device=device).tensor_split(batches)):
-                    optimizer.param_groups[0]["lr"] = recipe.rate((number + step / batches) / recipe.epochs)
-                    pixels = data.augmentation(split.pixels[rows]) if augment else split.pixels[rows]
-                    with torch.autocast(device.type, torch.bfloat16, enabled=mixed_precision):
-                        loss = objective(net, to_float(pixels).to(weight.dtype), split.labels[rows])
-                    loss.backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    total += loss.detach()
-                    update(advance=1)
-                epoch = Epoch(
-                    number + 1, float(total) / batches, accuracy(net, validation), time.perf_counter() - began
-                )
-                if not math.isfinite(epoch.loss):
-                    net.load_state_dict(best or net.state_dict())
-                    raise InputError(f"The loss became {epoch.loss} in epoch {epoch.number}. Lower the learning rate.")
-                history.epochs.append(epoch)
-                if history.best is epoch:
-                    best = {name: tensor.clone() for name, tensor in net.state_dict().items()}
-                    if out is not None:
-                        save(net, out)
-                if on_epoch:
-                    on_epoch(epoch)
+        history.note_alignment(net, validation)
+        began = time.perf_counter()
+        for loss in _epochs(net, split, history.recipe, mixed_precision, progress):
+            number = len(history.epochs) + 1
+            if not math.isfinite(loss):
+                net.load_state_dict(best or net.state_dict())
+                raise InputError(f"The loss became {loss} in epoch {number}. Lower the learning rate.")
+            history.note_alignment(net, validation)
+            history.epochs.append(epoch := Epoch(number, loss, accuracy(net, validation), time.perf_counter() - began))
+            if history.best is epoch:
+                best = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+                if out is not None:
+                    save(net, out)
+            if on_epoch:
+                on_epoch(epoch)
+            began = time.perf_counter()
         net.load_state_dict(best)
     net.eval()
     return history
 
 
+def _epochs(net: nn.Module, split: Split, recipe: Recipe, mixed_precision: bool, progress: bool) -> Iterator[float]:
+    """Take all the steps, and yield the mean loss after each epoch. The last epoch may be a partial one."""
+    device, precision = split.labels.device, precision_of(net)
+    optimizer, batches = recipe.build_optimizer(net.parameters()), -(-len(split) // recipe.batch_size)
+    steps = recipe.steps or recipe.epochs * batches
+    with bar("Training", steps, progress) as update:
+        for first in range(0, steps, batches):
+            net.train()
+            losses = []
+            # Batches of nearly equal size: a last one of a single image would upset batch norm.
+            order = torch.randperm(len(split), device=device).tensor_split(batches)
+            for step, rows in zip(range(first, steps), order, strict=False):
+                optimizer.param_groups[0]["lr"] = recipe.rate(step / steps)
+                images = to_float(recipe.augmentation(split.pixels[rows])).to(precision)
+                with torch.autocast(device.type, torch.bfloat16, enabled=mixed_precision):
+                    loss = recipe.objective(net, images, split.labels[rows])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.detach())
+                update(advance=1)
+            optimizer.zero_grad()
+            yield float(torch.stack(losses).float().mean())
+
+
 def accuracy(net: nn.Module, split: Split) -> float:
-    return int((predict(net, split.pixels).argmax(1) == split.labels).sum()) / len(split)
+    return int((predict(net, split.pixels, seed=0).argmax(1) == split.labels).sum()) / len(split)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -6,6 +6,9 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unfooled.errors import InputError
+from unfooled.models import RecurrentAttention
+
 
 class Objective(Protocol):
     """Any function from a network in train mode and a batch to the loss."""
@@ -19,3 +22,30 @@ class CrossEntropy:
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(net(images), labels, label_smoothing=self.label_smoothing)
+
+
+@dataclass(frozen=True)
+class Reinforce:
+    """For `RecurrentAttention`: cross-entropy for the class, and REINFORCE with a learned baseline for the locations.
+
+    The reward is the probability given to the right class. That is the mean of the paper's reward, 1 for a right
+    answer drawn from those probabilities, without the noise of the draw.
+    """
+
+    policy_weight: float = 0.1
+    label_smoothing: float = 0.0
+
+    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        if not isinstance(net, RecurrentAttention):
+            raise InputError(f"Reinforce trains a RecurrentAttention, not a {type(net).__name__}.")
+        # The samples are detached and their means are not. The other way round, the policy would learn nothing.
+        rollout = net.look(images, detach=True)
+        logits = rollout.logits[:, 0].float()
+        loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        if net.random_looks:
+            return loss
+        reward = logits.detach().softmax(1).gather(1, labels[:, None])
+        advantage = reward - net.baseline(rollout.states.detach())[:, 0, :, 0]
+        log_probability = ((rollout.locations - rollout.means)[:, 0] / net.spread).square().sum(2) / -2
+        policy = (log_probability * advantage.detach()).sum(1).mean()
+        return loss + advantage.square().mean() - self.policy_weight * policy

@@ -1,41 +1,81 @@
 """Training settings, and their defaults for each data set and model."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
+import torch
 from torch import nn
 
 from unfooled import feedback
-from unfooled.data import Data
-from unfooled.errors import require_count, require_size
-from unfooled.models import ResNet18
+from unfooled.data import Augmentation, Data
+from unfooled.errors import InputError, require_count, require_size
+from unfooled.models import RecurrentAttention, ResNet18, Table1CIFAR, Table1MNIST
+from unfooled.training.objectives import CrossEntropy, Objective, Reinforce
 
 EPOCHS = {"mnist": 6, "mnist-5k": 12, "fashion-mnist": 15, "cifar10": 30}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Settings for AdamW. `learning_rate` is the peak of the schedule."""
+    """Training lasts `steps` if that is set, and otherwise `epochs`. `learning_rate` is the peak of the schedule."""
 
     epochs: int = 20
     batch_size: int = 128
     learning_rate: float = 2e-3
     weight_decay: float = 0.01
+    steps: int | None = None
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    anneal: bool = True
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    objective: Objective = field(default_factory=CrossEntropy)
 
     def __post_init__(self) -> None:
         require_count("epochs", self.epochs)
         require_count("batch_size", self.batch_size)
         require_size("learning_rate", self.learning_rate)
         require_size("weight_decay", self.weight_decay, zero=True)
+        if self.steps is not None:
+            require_count("steps", self.steps)
 
     def rate(self, done: float) -> float:
         """The learning rate when the share `done` of training is over: a short climb, then half a cosine."""
-        return self.learning_rate * min(1, 0.05 + done / 0.05) * (1 + math.cos(math.pi * done)) / 2
+        shape = min(1, 0.05 + done / 0.05) * (1 + math.cos(math.pi * done)) / 2
+        return self.learning_rate * (shape if self.anneal else 1)
+
+    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(parameters, momentum=0.9, weight_decay=self.weight_decay)
+        return torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=True)
 
 
 def default_recipe(net: nn.Module, data: Data) -> Recipe:
-    epochs = EPOCHS.get(data.name, Recipe.epochs)
-    batch_size = 128 if len(data.train) > 10_000 else 64
-    if feedback.rule_of(net) == "fa":  # W has to align with B before it can learn, and large steps undo that
-        return Recipe(3 * epochs, batch_size, learning_rate=5e-4, weight_decay=0.1)
-    return Recipe(epochs, batch_size, weight_decay=0.1 if isinstance(net, ResNet18) else 0.01)
+    epochs, batch_size = EPOCHS.get(data.name, Recipe.epochs), 128 if len(data.train) > 10_000 else 64
+    recipe = Recipe(epochs, batch_size, augmentation=data.augmentation)
+    if isinstance(net, RecurrentAttention):
+        recipe = replace(
+            recipe, epochs=30, batch_size=2 * batch_size, learning_rate=3e-3, weight_decay=0.05, objective=Reinforce()
+        )
+        if data.name in ("mnist", "mnist-5k"):  # it has no convolutions, so it must be shown what they know
+            distorted = Augmentation(shift=2, turn=12, stretch=0.12)
+            return replace(recipe, epochs=120, augmentation=distorted, objective=Reinforce(label_smoothing=0.1))
+        return recipe
+    if feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
+        return replace(recipe, epochs=3 * epochs, learning_rate=5e-4, weight_decay=0.1)
+    return replace(recipe, weight_decay=0.1) if isinstance(net, ResNet18) else recipe
+
+
+def paper_recipe(net: nn.Module, _data: Data) -> Recipe:
+    """The settings of Moskovitz 2018. The paper gives no learning rates; these are the usual ones."""
+    plain = Recipe(learning_rate=1e-3, weight_decay=0, anneal=False)
+    if isinstance(net, RecurrentAttention):
+        return replace(plain, steps=100_000, batch_size=32, learning_rate=0.01, optimizer="sgd", objective=Reinforce())
+    if isinstance(net, Table1MNIST):
+        return replace(plain, steps=20_000)
+    if isinstance(net, Table1CIFAR):
+        return replace(plain, steps=60_000, augmentation=Augmentation(shift=4))
+    raise InputError("The paper has settings only for attention, table1-mnist and table1-cifar.")
+
+
+PRESETS = {"default": default_recipe, "paper": paper_recipe}

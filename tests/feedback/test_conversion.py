@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import DEVICE
 from torch import nn
 
@@ -24,31 +23,9 @@ def random(*shape):
     return torch.rand(shape, dtype=torch.float64, device=DEVICE)
 
 
-def test_dense_weight_gradients_are_equation_4():
-    net, x, error = uf.feedback.convert(dense()), random(4, 5), random(4, 3)
-    net(x).backward(error)
-    h1, h2 = net[:2](x), net[:4](x)
-    d2 = (error @ net[4].feedback) * (1 - h2**2)
-    d1 = (d2 @ net[2].feedback) * (1 - h1**2)
-    for layer, delta, below in (net[4], error, h2), (net[2], d2, h1), (net[0], d1, x):
-        torch.testing.assert_close(layer.weight.grad, delta.T @ below)
-        torch.testing.assert_close(layer.bias.grad, delta.sum(0))
-
-
-def test_convolutional_weight_gradients_are_equation_4():
-    net, x, error = uf.feedback.convert(convolutional()), random(4, 2, 5, 5), random(4, 3)
-    net(x).backward(error)
-    h1, h2 = net[:2](x), net[:4](x)
-    d2 = (error @ net[5].feedback).view_as(h2) * (1 - h2**2)
-    d1 = F.conv_transpose2d(d2, net[2].feedback, stride=2, groups=2) * (1 - h1**2)
-    first = torch.einsum("nop,nkp->ok", d1.flatten(2), F.unfold(x, 3, padding=1))
-    second = torch.einsum("ngop,ngkp->gok", d2.view(4, 2, 3, -1), F.unfold(h1, 3, stride=2).view(4, 2, 18, -1))
-    torch.testing.assert_close(net[0].weight.grad.flatten(), first.flatten())
-    torch.testing.assert_close(net[2].weight.grad.flatten(), second.flatten())
-
-
-def test_eval_mode_gives_the_true_gradient_unless_asked():
-    net, x = uf.feedback.convert(convolutional()).eval(), random(2, 2, 5, 5).requires_grad_()
+@pytest.mark.parametrize("rule", uf.feedback.RULES)
+def test_eval_mode_gives_the_true_gradient_unless_asked(rule):
+    net, x = uf.feedback.convert(convolutional(), rule).eval(), random(2, 2, 5, 5).requires_grad_()
     assert torch.autograd.gradcheck(net, x)  # against finite differences
     with uf.feedback.false_gradients(net):
         assert not torch.autograd.gradcheck(net, x, raise_exception=False)

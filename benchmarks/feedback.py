@@ -1,0 +1,72 @@
+"""The feedback rules against backpropagation.
+
+python benchmarks/feedback.py cost                     the time of a training step, as a ratio
+python benchmarks/feedback.py accuracy --steps 60000   CIFAR-10 with Table 1's network
+"""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+
+import torch
+import torch.nn.functional as F
+from common import hardware
+
+import unfooled as uf
+
+RULES = ("backpropagation", *uf.feedback.RULES)
+
+
+def network(name: str, rule: str, **settings: int) -> torch.nn.Module:
+    net = uf.models.build(name, **settings)
+    return net if rule == "backpropagation" else uf.feedback.convert(net, rule)
+
+
+def cost(args: argparse.Namespace) -> None:
+    """A plain loop in float32, with batches of 128. The rules take turns, so that drift hits all alike."""
+    print("| network |", " | ".join(RULES[1:]), "|\n|" + " --- |" * len(RULES))
+    for name, settings in ("table1-mnist", {}), ("table1-cifar", {}), ("resnet18", {"width": 16}):
+        nets = {rule: network(name, rule, **settings).to(args.device) for rule in RULES}
+        optimizers = {rule: torch.optim.Adam(net.parameters(), 1e-4, fused=True) for rule, net in nets.items()}
+        x = torch.rand(128, *nets["fa"].shape, device=args.device)
+        y, times = torch.randint(10, (128,), device=args.device), defaultdict(list)
+        for rule in RULES * 25:
+            began = time.perf_counter()
+            optimizers[rule].zero_grad()
+            F.cross_entropy(nets[rule](x), y).backward()
+            optimizers[rule].step()
+            if x.is_cuda:
+                torch.cuda.synchronize()
+            times[rule].append(time.perf_counter() - began)
+        plain, *others = (statistics.median(times[rule]) for rule in RULES)
+        print(f"| {name} |", " | ".join(f"{other / plain:.2f}" for other in others), "|", flush=True)
+
+
+def accuracy(args: argparse.Namespace) -> None:
+    data = uf.data.load("cifar10")
+    print("| rule | validation | test | angles, first layer to last | pixels with the true sign |\n|" + " --- |" * 5)
+    for rule in args.rules:
+        history = uf.train(net := network("table1-cifar", rule), data, steps=args.steps, device=args.device)
+        cells = [
+            f"{history.best.validation_accuracy:.2%}",
+            f"{uf.training.accuracy(net, data.test.to(args.device)):.2%}",
+            "",
+            "",
+        ]
+        if history.alignments:
+            before, after = history.alignments[0], history.alignments[history.best.number]
+            angles = ", ".join(f"{angle:.0f}°" for angle in after.angles.values())
+            cells[2:] = angles, f"{before.sign_agreement:.0%} → {after.sign_agreement:.0%}"
+        print(f"| {rule} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("part", choices=("cost", "accuracy"))
+    options.add_argument("--device", default="cpu")
+    options.add_argument("--steps", type=int, default=60_000)
+    options.add_argument("--rules", nargs="+", default=RULES, choices=RULES)
+    arguments = options.parse_args()
+    print(hardware(arguments.device), end="\n\n")
+    {"cost": cost, "accuracy": accuracy}[arguments.part](arguments)

@@ -1,0 +1,31 @@
+"""A plot of how a feedback rule's gradients align with the true ones during training."""
+
+import io
+
+from unfooled.errors import InputError
+from unfooled.training import History
+
+
+def alignment_plot(history: History) -> bytes:
+    """A PNG of each layer's angle, and of the pixels' sign agreement, from before the first epoch to the last."""
+    from matplotlib.figure import Figure  # slow to import, and tables don't need it
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    if not history.alignments:
+        raise InputError("This network was trained by backpropagation, so it has no alignment to plot.")
+    figure = Figure((10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    names = list(history.alignments[-1].angles)
+    for name in names:
+        left.plot([each.angles.get(name, float("nan")) for each in history.alignments], ".-", label=name)
+    right.plot([each.sign_agreement for each in history.alignments], ".-")
+    left.set(ylabel="Angle to the true gradient (degrees)", title="Each layer's update")
+    right.set(ylabel="Pixels with the true sign", title="The input gradient through B", ylim=(0, 1))
+    right.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes, chance in (left, 90), (right, 0.5):
+        axes.axhline(chance, color="#888888", linestyle=":", label="chance")
+        axes.set_xlabel("Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend(frameon=False, fontsize=8, ncols=1 + len(names) // 12, loc="upper left", bbox_to_anchor=(1, 1))
+    figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
+    return out.getvalue()

@@ -1,0 +1,54 @@
+"""A picture of where a recurrent attention network looks."""
+
+import io
+from typing import Any
+
+import torch
+from torch import nn
+
+from unfooled.errors import InputError
+from unfooled.inputs import as_images
+from unfooled.models import RecurrentAttention
+from unfooled.models.retina import Retina
+from unfooled.prediction import place
+from unfooled.reporting.wording import class_name
+from unfooled.state import borrowed, seeded_torch
+
+MOST = 8
+
+
+def glimpse_paths(net: nn.Module, images: Any, examples: Any = None, *, seed: int = 0) -> bytes:
+    """A PNG of one rollout on each of the first 8 images and, below, on its example, with the same draws."""
+    from matplotlib.figure import Figure  # slow to import, and tables don't need it
+    from matplotlib.patches import Rectangle
+
+    if not isinstance(net, RecurrentAttention):
+        raise InputError(f"Only a recurrent attention network has glimpses to draw. This is a {type(net).__name__}.")
+    rows = {"Clean": images} | ({} if examples is None else {"Attacked": examples})
+    batches = {name: place(as_images(batch)[:MOST], net) for name, batch in rows.items()}
+    count = min(map(len, batches.values()))
+    figure = Figure((max(1.8 * count, 5.5), 2.0 * len(batches) + 0.4), layout="constrained")
+    figure.supxlabel("Glimpses in order, from 1. Squares show the finest patch.", fontsize=10)
+    for row, (name, x) in zip(figure.subplots(len(batches), count, squeeze=False), batches.items(), strict=True):
+        with borrowed(net), torch.no_grad(), seeded_torch(seed, x.device):
+            rollout = net.look(x[:count])
+        paths = Retina(x, net.patch, 1).centres(rollout.locations[:, 0]).round().cpu().numpy()
+        row[0].set_ylabel(name)
+        for axes, image, path, answer in zip(
+            row, x.cpu(), paths, rollout.logits[:, 0].argmax(1).tolist(), strict=False
+        ):
+            axes.imshow(
+                (image[:3].permute(1, 2, 0) if len(image) >= 3 else image[0]).numpy(), cmap="gray", vmin=0, vmax=1
+            )
+            axes.set(xticks=[], yticks=[], autoscale_on=False)
+            axes.set_title(
+                f"seen as {class_name(getattr(net, 'class_names', None), answer)}", fontsize=10, parse_math=False
+            )
+            axes.plot(path[:, 1], path[:, 0], color="#ffb000", linewidth=1.2)
+            for number, (down, across) in enumerate(path.tolist(), start=1):
+                corner = across - net.patch // 2 - 0.5, down - net.patch // 2 - 0.5
+                axes.add_patch(Rectangle(corner, net.patch, net.patch, fill=False, color="#35c3ff", linewidth=0.6))
+                badge = {"boxstyle": "circle,pad=0.12", "color": "#ffb000"}
+                axes.text(across, down, str(number), fontsize=6, ha="center", va="center", bbox=badge)
+    figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
+    return out.getvalue()
