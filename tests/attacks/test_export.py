@@ -16,6 +16,8 @@ def test_the_files_are_judged_as_they_are_read(tmp_path, threat):
     assert norm_of(saved - x, type(threat)).max() <= threat.radius + 1e-5
     assert torch.equal(export.success, net(saved).argmax(1) != y)
     assert export.success.any()
+    with pytest.raises(uf.InputError, match=r"00000\.png exists"):
+        uf.attacks.export_png(net, x, y, result.examples, threat, tmp_path)
 
 
 def test_rounding_undoes_the_smallest_changes(tmp_path):

@@ -76,6 +76,15 @@ def test_nothing_of_the_callers_changes_even_after_an_exception():
     assert (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()) == states
 
 
+def test_batch_statistics_at_test_time_are_a_finding():
+    net = small_cnn()
+    x, y = labelled(net, 30)
+    net[1].train()
+    before = snapshot(net)
+    assert "batch-dependent" in codes(uf.audit(net, x, y, THREAT, keep_modes=True, effort="quick"))
+    assert snapshot(net) == before
+
+
 def test_keep_modes_keeps_dropout_on():
     net = small_cnn()
     model, (x, y) = nn.Sequential(nn.Dropout(0.1), net), labelled(net)

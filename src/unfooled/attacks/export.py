@@ -39,6 +39,8 @@ def export_png(
     distance = threat.measure(rounded - clean)
     fooled = NoChange()(model, rounded, labels, type(threat)(), targets=targets).success
     paths = [Path(folder, f"{number:05}.png") for number in range(len(clean))]
+    if taken := [path for path in paths if path.exists()]:
+        raise InputError(f"{taken[0]} exists. Choose another folder, or remove the earlier files.")
     for path, image in zip(paths, rounded, strict=True):
         write_atomically(path, png(image), durable=False)
     return Export(paths, fooled & _fits(distance, threat), distance)

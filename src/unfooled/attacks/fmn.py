@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unfooled.attacks.base import Attack
 from unfooled.attacks.loop import Job, Rows, SmallestChange, refine, search
-from unfooled.threats import L1, L2, TINY
+from unfooled.threats import L1, L2, TINY, Linf
 
 STEP_SIZES = {"linf": 10.0, "l2": 1.0, "l1": 0.5}
 
@@ -35,6 +35,8 @@ class _Walk(SmallestChange):
         super().__init__(job, attack.steps)
         self.size = attack.step_size or STEP_SIZES[self.threat.norm]
         self.shrink = attack.shrink
+        # L∞ still gains in the schedule's last steps. In the other norms, `refine` does as well for less.
+        self.haste, self.end = (0.3, 1.0) if isinstance(self.threat, Linf) else (0.6, 0.9)
 
     def finished(self, rows: Rows, step: int) -> Tensor:
         if step == 0:
@@ -42,8 +44,8 @@ class _Walk(SmallestChange):
             rows.mark = rows.cost
         gained = (rows.cost < 0.985 * rows.mark) | rows.cost.isinf()
         rows.mark, rows.idle = torch.where(gained, rows.cost, rows.mark), (rows.idle + 1) * ~gained
-        rows.clock = rows.clock + (1 + 0.3 * rows.idle) / self.steps
-        return rows.clock > 1 + 0.5 / self.steps
+        rows.clock = rows.clock + (1 + self.haste * rows.idle) / self.steps
+        return rows.clock > self.end
 
     def advance(self, rows: Rows, step: int) -> Tensor:
         left = (rows.clock * math.pi).cos_().add_(1).div_(2)

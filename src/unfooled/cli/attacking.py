@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -78,7 +77,8 @@ def attack(
             "radius": threat.radius,
         }
         record |= {field: getattr(result, field).tolist() for field in ("success", "distance", "predictions")}
-        shutil.rmtree(out / "png", ignore_errors=True)  # an earlier attack's, which this one replaces
+        for earlier in out.glob(f"png/{'[0-9]' * 5}.png"):
+            earlier.unlink()
         if png:
             export = uf.attacks.export_png(net, images, labels, result.examples, threat, out / "png", targets=targets)
             record["png_success"] = export.success.tolist()

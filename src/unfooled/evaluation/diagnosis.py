@@ -64,11 +64,14 @@ class Diagnosis:
 
     def run(self, *, random: bool = False) -> Plan:
         """`random` says that the model is known to be so, although these images may not show it."""
-        plan, varying = self.plan, probes.differ(self.scores[:PROBED], self.real.scores(self.images[:PROBED]))
+        plan, few = self.plan, self.images[:PROBED]
+        varying = probes.differ(first := self.real.scores(few), self.real.scores(few))
         plan.random = random or bool(varying.any())
         if varying.any():
             evidence = f"two runs gave different scores on {int(varying.sum())} of {len(varying)} images"
             plan.findings.append(randomness(evidence, self.effort))
+        elif len(few) >= 4:
+            self._check_company(few[: len(few) // 2], first[: len(few) // 2])
         self._check_scores()
         own = Slope.of(self.real, *self.probe)
         self._check_gradient(own)
@@ -79,6 +82,16 @@ class Diagnosis:
         self._check_unbounded()
         self._conclude(candidates)
         return plan
+
+    def _check_company(self, images: Tensor, scores: Tensor) -> None:
+        """`scores` are from a larger batch. Rounding can tip a few images over a step, but not most of them."""
+        changed = probes.differ(scores, self.real.scores(images))
+        if changed.float().mean() > 0.5 and self.real.precision not in (torch.float16, torch.bfloat16):
+            message = (
+                f"The scores of {int(changed.sum())} of {len(changed)} images changed with the other images in their "
+                "batch, as they do with batch statistics. The figure may not hold for other batches."
+            )
+            self.plan.findings.append(Finding(code="batch-dependent", message=message, resolved=False))
 
     def _check_scores(self) -> None:
         scores = self.scores[~self.scores.isnan().any(1)]

@@ -14,7 +14,7 @@ from unfooled.files import PathLike, write_atomically
 from unfooled.records import Versioned
 from unfooled.threats import NORMS, Threat
 
-RECORD, EXAMPLES = "report.json", "examples.safetensors"
+RECORD, EXAMPLES, RUN = "report.json", "examples.safetensors", "run.json"
 
 
 def _column(dtype: torch.dtype) -> BeforeValidator:
@@ -111,6 +111,8 @@ class Report(Versioned):
         folder = Path(folder)
         if (folder / RECORD).exists():
             Report.parse((folder / RECORD).read_bytes(), folder / RECORD)
+        elif (folder / EXAMPLES).exists() and not (folder / RUN).exists():
+            raise InputError(f"{folder / EXAMPLES} belongs to something else. Choose another folder.")
         tensors = {"images": self.images.cpu().contiguous(), "examples": self.examples.cpu().contiguous()}
         write_atomically(folder / EXAMPLES, safetensors.torch.save(tensors))
         write_atomically(folder / RECORD, self.model_dump_json().encode())

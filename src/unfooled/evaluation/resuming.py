@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unfooled.errors import InputError
 from unfooled.evaluation import probes
 from unfooled.evaluation.block import Notes, Outcome
-from unfooled.evaluation.record import RECORD, Report
+from unfooled.evaluation.record import RECORD, RUN, Report
 from unfooled.files import claim_folder, write_atomically
 from unfooled.records import Versioned
 
@@ -42,7 +42,7 @@ class Folder:
     def __init__(self, path: Path, run: Run) -> None:
         self.path, self.run, self.blocks = path, run, path / "progress"
         claim_folder(path, "audit")
-        if not (stored := path / "run.json").exists():
+        if not (stored := path / RUN).exists():
             self._store()
             return
         earlier = Run.parse(stored.read_bytes(), stored)
@@ -56,7 +56,7 @@ class Folder:
         self.run = earlier
 
     def _store(self) -> None:
-        write_atomically(self.path / "run.json", self.run.model_dump_json().encode())
+        write_atomically(self.path / RUN, self.run.model_dump_json().encode())
 
     def finished_report(self) -> Report | None:
         report = Report.load(self.path) if (self.path / RECORD).exists() else None
