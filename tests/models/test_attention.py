@@ -81,7 +81,7 @@ def test_the_policy_learns_where_to_look():
 
 
 def test_views_reach_the_image_and_one_of_them_the_policy():
-    net, x = RecurrentAttention().eval(), torch.rand(4, 1, 28, 28, requires_grad=True)
+    net, x = RecurrentAttention(scales=3).eval(), torch.rand(4, 1, 28, 28, requires_grad=True)
     gradients = []
     for view in net.attack_views().values():
         torch.manual_seed(0)

@@ -15,7 +15,7 @@ from unfooled.attacks.tuning import tuned
 from unfooled.attacks.view import Passes, View
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.inputs import as_labelled, as_labels, require_classes
-from unfooled.prediction import default_batch_size, place, precision_of
+from unfooled.prediction import place, precision_of
 from unfooled.progress import bar
 from unfooled.state import borrowed, derive_seed, global_generators, seeded_torch
 from unfooled.threats import L1, L2, Linf, Threat, require_threat
@@ -105,7 +105,7 @@ class Attack(ABC):
             stack.enter_context(seeded_torch(derive_seed("model", seed), first.device))
             untouched = [generator.get_state() for generator in global_generators(first.device)]
             generator = torch.Generator(first.device).manual_seed(derive_seed("attack", seed))
-            real = View(model, batch_size or default_batch_size(first), precision=precision_of(model))
+            real = View.of(model, first, batch_size)
             real.check = lambda count: require_classes(classes, count, "labels" if targets is None else "targets")
             view = real if via is None else real.showing(via, exact=False, precision=precision_of(via))
             if len(x) * getattr(self, "steps", 1) >= WORTH_TUNING:

@@ -75,9 +75,7 @@ class Job:
     def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
         """The judge's gap, aimed far enough past the boundary that rounding at another batch size can't undo it."""
         if self.slack is None:
-            coarse = self.view.precision in (torch.float16, torch.bfloat16)
-            noise = 2e-2 if coarse else 2e-3 if scores.is_cuda else 3e-5  # CUDA convolves in TF32
-            self.slack = noise * float(scores.nan_to_num(0, 0, 0).abs().amax(1).median())
+            self.slack = self.view.rounding * float(scores.nan_to_num(0, 0, 0).abs().amax(1).median())
         return self.judge.gap(scores, classes).add_(self.slack + self.confidence)
 
     def toward_goal(self, loss: Loss) -> Loss:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
-from unfooled.prediction import run
+from unfooled.prediction import default_batch_size, precision_of, run
 
 Loss = Callable[..., Tensor]  # from scores, and per-image arguments, to one value per image, which attacks raise
 
@@ -45,7 +45,20 @@ class View:
     passes: Passes = field(default_factory=Passes)
     exact: bool = True
     precision: torch.dtype | None = None  # of the images that the model takes
+    rounding: float = 3e-5  # how much of their size its scores may differ by, at another batch size
     check: Callable[[int], None] | None = None  # told the number of classes, after the first pass
+
+    @classmethod
+    def of(cls, model: nn.Module, sample: Tensor, batch_size: int | None) -> "View":
+        """The real model, for images like `sample`."""
+        view = cls(model, batch_size or default_batch_size(sample), precision=precision_of(model))
+        if view.precision in (torch.float16, torch.bfloat16):
+            view.rounding = 2e-2
+        elif sample.is_cuda and view.precision != torch.float64:  # TF32 keeps 10 bits; convolutions use it by default
+            convolves = any(weight.ndim > 2 for weight in model.parameters())
+            if convolves or torch.get_float32_matmul_precision() != "highest":
+                view.rounding = 2e-3
+        return view
 
     def showing(self, model: nn.Module | Callable[[Tensor], Tensor], **changes: Any) -> "View":
         """A view of another model, which counts its passes together with this one's."""

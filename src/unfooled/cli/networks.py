@@ -46,7 +46,7 @@ def train(
     width: Annotated[int | None, typer.Option(min=1, help="Channels in the first stage of cnn or resnet18.")] = None,
     glimpses: Annotated[int | None, typer.Option(min=1, help="attention: how many looks it takes (6).")] = None,
     patch: Annotated[int | None, typer.Option(min=1, help="attention: the side of the finest patch (9).")] = None,
-    scales: Annotated[int | None, typer.Option(min=1, help="attention: patches in a glimpse (3).")] = None,
+    scales: Annotated[int | None, typer.Option(min=1, help="attention: patches in a glimpse (by image size).")] = None,
     rollouts: options.Rollouts = None,
     random_looks: Annotated[
         bool, typer.Option("--random-looks", help="attention: look anywhere, as a control.")

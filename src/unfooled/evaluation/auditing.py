@@ -23,7 +23,7 @@ from unfooled.evaluation.record import Finding, Point, Report, Stage
 from unfooled.evaluation.resuming import Folder, Run, digest, model_digest
 from unfooled.files import PathLike
 from unfooled.inputs import as_labelled, require_classes
-from unfooled.prediction import default_batch_size, place, precision_of
+from unfooled.prediction import place
 from unfooled.progress import bar
 from unfooled.state import borrowed, derive_seed, seeded
 from unfooled.threats import L1, Threat, require_threat
@@ -65,7 +65,7 @@ def audit(
         with seeded(derive_seed("data", seed), torch.device("cpu")):  # a loader may shuffle
             x, y = as_labelled(images, labels)
         sample = place(x[:1], model)
-        real = View(model, batch_size or default_batch_size(sample), precision=precision_of(model))
+        real = View.of(model, sample, batch_size)
         with seeded(0, sample.device):
             answers = real.scores(x[:2].to(sample))
             fast = tuned(real, sample, resize=batch_size is None)

@@ -259,10 +259,10 @@ class Diagnosis:
 def _custom_backward(real: View, x: Tensor) -> list[str]:
     """The hand-written backward passes in the model's graph."""
     try:
-        start = real.run(x[:1].clone().requires_grad_()).grad_fn
+        scores = real.run(x[:1].clone().requires_grad_())
     except Exception:  # then it has no graph
         return []
-    seen, stack = set(), [start]
+    seen, stack = set(), [scores.grad_fn]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)

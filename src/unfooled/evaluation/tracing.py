@@ -171,7 +171,7 @@ class _Tracer(TorchFunctionMode):
 
     def _sources(self, tensor: Tensor) -> Iterator[Tensor]:
         alike = [twin for twin in self.made if twin.requires_grad and twin.numel() == tensor.numel()]
-        for twin in [*alike[:-5:-1], *alike[:1]]:
+        for twin in (each.to(tensor.device) for each in [*alike[:-5:-1], *alike[:1]]):
             yield twin.reshape(tensor.shape)
             if twin.ndim == 4:  # image libraries keep the channels last
                 layouts = twin.permute(0, 2, 3, 1), twin.permute(0, 3, 1, 2)

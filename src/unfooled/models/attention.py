@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from unfooled.errors import InputError, require_size
+from unfooled.errors import InputError, require_count, require_size
 from unfooled.models.base import Architecture
 from unfooled.models.retina import Retina
 
@@ -29,6 +29,8 @@ class Rollout:
 class RecurrentAttention(Architecture):
     """Takes `glimpses` looks, each with `scales` patches of `patch` × `patch` values. Works on any image size.
 
+    By default there are enough scales for the widest patch to span 60% of the image.
+
     Each location is drawn around the policy's choice with the standard deviation `spread`, in eval mode too, where the
     scores are the log of the mean probabilities over `rollouts`. With `random_looks` it ignores its policy and looks
     anywhere: the control that shows what the policy has learned. Train it with `uf.training.Reinforce`.
@@ -43,11 +45,14 @@ class RecurrentAttention(Architecture):
         classes: int = 10,
         glimpses: int = 6,
         patch: int = 9,
-        scales: int = 3,
+        scales: int | None = None,
         rollouts: int = 10,
         spread: float = 0.1,
         random_looks: bool = False,
     ) -> None:
+        require_count("patch", patch)
+        if scales is None:
+            scales = 1 + max(0, math.ceil(math.log2(0.6 * max(*shape[1:], 1) / patch)))
         super().__init__(shape, classes, glimpses=glimpses, patch=patch, scales=scales, rollouts=rollouts)
         require_size("spread", spread)
         if (

@@ -153,7 +153,7 @@ def _epochs(net: nn.Module, split: Split, recipe: Recipe, mixed_precision: bool,
 
 
 def accuracy(net: nn.Module, split: Split) -> float:
-    return int((predict(net, split.pixels, seed=0).argmax(1) == split.labels).sum()) / len(split)
+    return int((predict(net, split.pixels, seed=0).argmax(1).cpu() == split.labels.cpu()).sum()) / len(split)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

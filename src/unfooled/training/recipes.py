@@ -59,7 +59,7 @@ def default_recipe(net: nn.Module, data: Data) -> Recipe:
         )
         if data.name in ("mnist", "mnist-5k"):  # it has no convolutions, so it must be shown what they know
             distorted = Augmentation(shift=2, turn=12, stretch=0.12)
-            return replace(recipe, epochs=120, augmentation=distorted, objective=Reinforce(label_smoothing=0.1))
+            return replace(recipe, epochs=60, augmentation=distorted, objective=Reinforce(label_smoothing=0.1))
         return recipe
     if feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
         return replace(recipe, epochs=3 * epochs, learning_rate=5e-4, weight_decay=0.1)
