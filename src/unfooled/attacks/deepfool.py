@@ -11,7 +11,7 @@ from unfooled.attacks.base import Attack
 from unfooled.attacks.loop import Job, Rows, SmallestChange, search, tighten, where
 from unfooled.threats import L2, TINY, Linf, unblocked
 
-STEEPER = {"l2": 2.0, "linf": 1.4}  # how much steeper than any so far an untried class is assumed to be, at most
+STEEPER = 2  # how much steeper than any so far an untried class is assumed to be, at most
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _Linearised(SmallestChange):
         steepest = self.threat.dual(unblocked(rows.x, rows.gradient))
         rows.rival, nearest = ranked[:, 0].clone(), behind[:, 0] / steepest.clamp_min(TINY)
         for rank in range(1, count):
-            hopeful = where(behind[:, rank] < STEEPER[self.threat.norm] * steepest * nearest)
+            hopeful = where(behind[:, rank] < STEEPER * steepest * nearest)
             if not len(hopeful):
                 break
             x, rival = rows.x[hopeful], ranked[hopeful, rank]
