@@ -29,6 +29,8 @@ def test_each_fake_defence_is_seen_through_and_named(case, name):
     report = uf.audit(model, x, y, THREAT)
     assert any(finding.code == fake.code and fake.cause in finding.message for finding in report.findings)
     assert report.trusted
+    if name in ("6-bit pixels", "integer features", "zeroing hook"):  # no cause is named that is not there
+        assert "detach" not in report.findings[0].message
     if fake.adaptive is None:
         assert report.robust_accuracy == pytest.approx(truth, abs=0.011)
     else:

@@ -45,9 +45,9 @@ class Traced:
 
     def all_scores(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The scores, and every tensor of their shape that was made on the way."""
-        tracer = _Tracer(self, x)
+        tracer, held = _Tracer(self, x), x.detach()
         with tracer:
-            output = self.model(x.detach())
+            output = self.model(held)
         scores = tracer.twin(scores_of(output, len(x)))
         return scores, [twin for twin in tracer.made if twin.shape == scores.shape]
 
