@@ -16,6 +16,7 @@ SOFT = Round("smoothed slopes", Course(12, 2, smoothing=0.25), 1)
 SOFTER = Round("strongly smoothed slopes", Course(16, 1.5, smoothing=0.8), 1)
 WIDE = Round("strongly smoothed slopes, more classes", SOFTER.course, 3)
 POLISH = Round("polish", Course(10, 0.4, start="best"), 1)
+GLIDE = Round("polish with momentum", Course(30, 0.4, momentum=0.7, start="best"), 1)  # for the kinks of max pooling
 RESTART = Round("random restart", Course(40, 1, smoothing=0.5, start="random"), 3)
 MOMENTUM = Round("restart with momentum", Course(30, 2, smoothing=0.1, momentum=0.6, start="random"), 2)
 LONG = Round("long restart", Course(100, 1, smoothing=0.3, momentum=0.3, start="random"), 9)
@@ -69,7 +70,7 @@ STANDARD = Effort(
     rivals=9,
     opening=Course(3, 1.5, 0.2),
     rounds=(SOFT, SOFTER, WIDE, POLISH),
-    encores=(RESTART, MOMENTUM, WIDE, POLISH),
+    encores=(GLIDE, RESTART, WIDE, POLISH),
     patience=3,
     most_encores=16,
     wave=0.04,
