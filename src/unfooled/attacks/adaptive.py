@@ -17,6 +17,10 @@ def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     return value.detach() + (stand_in - stand_in.detach())
 
 
+def averaged(model: Callable[[Tensor], Any], draws: int, x: Tensor) -> Tensor:
+    return torch.stack([scores_of(model(x.clone()), len(x)) for _ in range(draws)]).mean(0)
+
+
 class EOT(nn.Module):
     """The mean scores of `draws` runs of a random model, and so the mean of their gradients."""
 
@@ -26,7 +30,7 @@ class EOT(nn.Module):
         self.model, self.draws = model, draws
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.stack([scores_of(self.model(x.clone()), len(x)) for _ in range(self.draws)]).mean(0)
+        return averaged(self.model, self.draws, x)
 
 
 class BPDA(nn.Module):

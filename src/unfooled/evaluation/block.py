@@ -1,6 +1,5 @@
 """Auditing one block of images. Its result depends on nothing but the plan, the block and its seed."""
 
-import time
 from dataclasses import dataclass, replace
 
 import torch
@@ -109,7 +108,7 @@ class BlockAudit:
                 doubted = True
             if doubted and not job.expired():
                 blind.fall_back(job, self.effort, ledger, decisions_only=self.plan.decisions_only)
-            notes.complete &= time.monotonic() <= deadline
+            notes.complete &= not job.expired()
         self._score_again(judge)
 
     def _score_again(self, judge: Judge) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.attacks import losses
+from unfooled.attacks.adaptive import averaged
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.loop import Job, search
 from unfooled.attacks.view import NoGradientError, View
@@ -180,7 +181,7 @@ class Diagnosis:
         if not probes.differ(view.scores(x), view.scores(x)).any():
             return view.showing(view.model, exact=False)
         size = max(1, view.batch_size // self.effort.draws)
-        return view.showing(partial(views.averaged, view.model, self.effort.draws), exact=False, batch_size=size)
+        return view.showing(partial(averaged, view.model, self.effort.draws), exact=False, batch_size=size)
 
     def _tap(self, traced: Traced) -> int | None:
         """The first tensor that already decides as the scores do, unless the scores are just that tensor rescaled."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks.adaptive import with_gradient_of
+from unfooled.attacks.adaptive import averaged, with_gradient_of
 from unfooled.attacks.view import View
 from unfooled.errors import InputError
 from unfooled.prediction import scores_of
@@ -72,10 +72,6 @@ def parts(model: nn.Module, real: View, images: Tensor) -> Iterator[tuple[str, F
 def logarithm(model: Function, x: Tensor) -> Tensor:
     scores = scores_of(model(x), len(x))
     return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
-
-
-def averaged(model: Function, draws: int, x: Tensor) -> Tensor:
-    return torch.stack([scores_of(model(x.clone()), len(x)) for _ in range(draws)]).mean(0)
 
 
 def jittered(model: Function, threat: Threat, x: Tensor) -> Tensor:
