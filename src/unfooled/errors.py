@@ -19,12 +19,17 @@ def choose(what: str, name: str, options: Mapping[str, T]) -> T:
     return options[name]
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+def _ceiling(most: float) -> str:
+    return "" if most == math.inf else f" and at most {most:g}"
 
 
-def require_size(name: str, value: object, *, zero: bool = False) -> None:
+def require_count(name: str, value: object, least: int = 1, *, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number of at least {least}{_ceiling(most)}, not {value!r}.")
+
+
+def require_size(name: str, value: object, *, zero: bool = False, most: float = math.inf) -> None:
     """Require a finite number above 0, or from 0 up if `zero`."""
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf or (value == 0 and not zero):
-        raise InputError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}.")
+    if not (isinstance(value, Real) and 0 <= float(value) <= most and math.isfinite(value) and (value or zero)):
+        floor = "of at least" if zero else "above"
+        raise InputError(f"{name} must be a finite number {floor} 0{_ceiling(most)}, not {value!r}.")

@@ -1,13 +1,16 @@
 """Where images and labels enter: every form that is accepted becomes one form, and the rest is refused."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from unfooled.errors import InputError
+from unfooled.storage import Rows, Shelf, as_floats
 
 ROUNDING = 1e-5  # resizing and colour conversion leave pixels this far outside [0, 1]
 
@@ -23,6 +26,11 @@ def _tensor(what: str, values: Any) -> Tensor:
 
 def as_images(images: Any) -> Tensor:
     """Float images in [0, 1], NCHW. `uint8` is read as 0..255. The result may share the caller's memory."""
+    return as_floats(as_pixels(images))
+
+
+def as_pixels(images: Any) -> Tensor:
+    """Like `as_images`, but `uint8` stays as it is, in a quarter of the memory."""
     x = _tensor("images", images)
     if x.numel() == 0:
         raise InputError("There are no images.")
@@ -37,7 +45,7 @@ def as_images(images: Any) -> Tensor:
             "They must be NCHW: use images.permute(0, 3, 1, 2)."
         )
     if x.dtype == torch.uint8:
-        return (x / 255).contiguous()
+        return x.contiguous()
     if not x.is_floating_point():
         raise InputError(f"Images must be floats in [0, 1] or uint8 in 0..255, not {x.dtype}.")
     low, high = (float(end) for end in torch.aminmax(x))
@@ -80,20 +88,46 @@ def require_classes(labels: Tensor, classes: int, what: str = "labels") -> None:
         raise InputError(f"The {what} range from {low} to {high}, but the model's classes are 0 to {classes - 1}.")
 
 
-def as_labelled(images: Any, labels: Any) -> tuple[Tensor, Tensor]:
+def as_labelled(images: Any, labels: Any, *, keep_bytes: bool = False) -> tuple[Tensor, Tensor]:
     """Images and labels from tensors, arrays, or a Dataset or DataLoader of (image, label) pairs."""
-    if isinstance(images, Dataset | DataLoader):
-        if labels is not None:
-            raise InputError("A Dataset or DataLoader brings its own labels. Pass the threat by name: threat=...")
-        images, labels = _drain(images if isinstance(images, DataLoader) else DataLoader(images, batch_size=256))
-    x = as_images(images)
-    return x, as_labels(labels, len(x))
+    pixels, y = gathered(images, labels)
+    return pixels[:] if keep_bytes else as_floats(pixels[:]), y
 
 
-def _drain(loader: DataLoader[Any]) -> tuple[Tensor, Tensor]:
-    batches = list(loader)
-    if not batches:
+def gathered(images: Any, labels: Any, folder: Path | None = None) -> tuple[Rows, Tensor]:
+    """Checked pixels and labels. Given a `folder`, a Dataset's or DataLoader's pixels go there, not into memory."""
+    if not isinstance(images, Dataset | DataLoader):
+        x = as_pixels(images)
+        return x, as_labels(labels, len(x))
+    if labels is not None:
+        raise InputError("A Dataset or DataLoader brings its own labels. Pass the threat by name: threat=...")
+    shelf, parts, classes = None, [], []
+    for x, y in _batches(images):
+        classes.append(y.clone())  # a worker process's batch would keep its shared memory open
+        if folder is None:
+            parts.append(x.clone() if x.is_shared() else x)
+        else:
+            shelf = Shelf.empty(folder, x) if shelf is None else shelf
+            shelf[len(shelf) :] = x
+    if not classes:
         raise InputError("There are no images.")
-    if not isinstance(batches[0], list | tuple) or len(batches[0]) < 2:
-        raise InputError("A Dataset or DataLoader must give (image, label) pairs.")
-    return torch.cat([_tensor("images", b[0]) for b in batches]), torch.cat([_tensor("labels", b[1]) for b in batches])
+    return torch.cat(parts) if shelf is None else shelf, torch.cat(classes)
+
+
+def _collated(items: list[Any]) -> Any:
+    try:
+        return default_collate(items)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"The Dataset's images must be tensors or arrays of one size: {error}") from error
+
+
+def _batches(source: Dataset[Any] | DataLoader[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    forms = set()
+    for batch in source if isinstance(source, DataLoader) else DataLoader(source, 64, collate_fn=_collated):
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise InputError("A Dataset or DataLoader must give (image, label) pairs.")
+        x = as_pixels(batch[0])
+        forms.add(f"{x.dtype} {tuple(x.shape[1:])}")
+        if len(forms) > 1:
+            raise InputError(f"The images must have one size and type, not both {' and '.join(sorted(forms))}.")
+        yield x, as_labels(batch[1], len(x))

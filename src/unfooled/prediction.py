@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError, require_count
-from unfooled.inputs import as_images
+from unfooled.inputs import as_pixels
 from unfooled.state import borrowed, derive_seed, first_weight, seeded
+from unfooled.storage import as_floats
 
 
 class ModelError(InputError, RuntimeError):
@@ -23,15 +24,15 @@ def default_batch_size(images: Tensor) -> int:
 
 
 def place(images: Tensor, model: nn.Module) -> Tensor:
-    """`images` on the model's device, in float32, or in float64 for a model that has it."""
-    weight = first_weight(model)
+    """`images` on the model's device, in float32, or in float64 for a model that has it. Bytes become floats."""
+    weight, images = first_weight(model), as_floats(images)
     like = images if weight is None else weight
     return images.to(like.device, torch.promote_types(like.dtype, torch.float32))
 
 
 def scores_of(output: Any, count: int) -> Tensor:
     """A model's output for `count` images, as a float tensor of one row per image."""
-    scores = getattr(output, "logits", output)
+    scores = output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
     if not isinstance(scores, Tensor) or scores.ndim != 2 or len(scores) != count or scores.shape[1] < 2:
         seen = f"a tensor of shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
         raise InputError(
@@ -61,7 +62,7 @@ def predict(model: nn.Module, images: Any, *, batch_size: int | None = None, see
     if batch_size is not None:
         require_count("batch_size", batch_size)
     with borrowed(model), torch.no_grad(), ExitStack() as stack:
-        x = as_images(images)
+        x = as_pixels(images)
         first = place(x[:1], model)
         if seed is not None:
             stack.enter_context(seeded(derive_seed("model", seed), first.device))

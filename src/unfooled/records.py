@@ -1,11 +1,22 @@
-"""Typed records that are stored as JSON with a format version."""
+"""Typed records that are stored as JSON with a format version, and digests that tell two runs apart."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
+from torch import Tensor
 
 from unfooled.errors import InputError
 from unfooled.files import PathLike
+from unfooled.storage import raw
+
+
+def digest(tensors: Iterable[Tensor], text: str = "") -> str:
+    state = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        state.update(raw(tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()))
+    return state.hexdigest()
 
 
 class Versioned(BaseModel):

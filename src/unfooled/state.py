@@ -1,16 +1,20 @@
 """Using the caller's model and random generators, and leaving them as they were."""
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
+
+MODAL = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)  # these behave differently in train mode
 
 
 def derive_seed(*parts: object) -> int:
@@ -54,11 +58,29 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def random_states(device: torch.device) -> list[Any]:
+    """The states of the generators that `seeded` seeds, as plain values."""
+    name, keys, *rest = np.random.get_state()
+    numpy = [name, np.asarray(keys).tolist(), *rest]
+    return [random.getstate(), numpy, *(generator.get_state().tolist() for generator in global_generators(device))]
+
+
+def set_random_states(states: list[Any], device: torch.device) -> None:
+    random.setstate(states[0])
+    np.random.set_state(tuple(states[1]))
+    for generator, state in zip(global_generators(device), states[2:], strict=False):
+        generator.set_state(torch.tensor(state, dtype=torch.uint8))
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module from images to scores, not {type(model).__name__}.")
+
+
 @contextmanager
 def borrowed(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
     """Put `model` in eval mode, unless `keep_modes`. Its modes, and what they do to buffers, are undone afterwards."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module from images to scores, not {type(model).__name__}.")
+    require_module(model)
     modes = {module: module.training for module in model.modules()}
     training = any(modes.values())
     buffers = {buffer: buffer.clone() for buffer in model.buffers()} if keep_modes and training else {}
@@ -80,10 +102,12 @@ def first_weight(model: nn.Module) -> Tensor | None:
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, or CUDA where there is one."""
+    """The named device, or CUDA where there is one. Under `torchrun`, plain "cuda" is this process's own GPU."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
+        if name == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"The device {str(name)!r} can't be used: {str(error).splitlines()[0]}") from error

@@ -105,7 +105,7 @@ class Threat(ABC):
         return self._noise(origin, generator).mul_(self.eps).add_(origin).clamp_(0, 1)
 
 
-def _centred(like: Tensor, generator: torch.Generator | None) -> Tensor:
+def centred(like: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """Uniform noise in [-1, 1]. Each 64-bit draw fills four pixels, since drawing is what costs time."""
     words = torch.empty(-(-like.numel() // 4), dtype=torch.int64, device=like.device)
     shorts = words.random_(-(2**63), None, generator=generator).view(torch.int16)[: like.numel()]
@@ -147,7 +147,7 @@ class Linf(Threat):
         return torch.addcmul(x, gradient.sign(), per_image(size, x))
 
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
-        return _centred(origin, generator)
+        return centred(origin, generator)
 
 
 class L2(Threat):
@@ -175,7 +175,7 @@ class L2(Threat):
         return self.project(self.step(x, unblocked(x, gradient), size).clamp_(0, 1), origin)
 
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
-        return unit(_centred(origin, generator))
+        return unit(centred(origin, generator))
 
 
 class L1(Threat):
@@ -191,11 +191,15 @@ class L1(Threat):
     def dual(gradient: Tensor) -> Tensor:
         return Linf.measure(gradient)
 
-    def project(self, x: Tensor, origin: Tensor, radius: Size | None = None) -> Tensor:
-        """The nearest point of the ball within [0, 1]: every change shrinks by one threshold, then is clipped."""
+    def project(self, x: Tensor, origin: Tensor, radius: Size | None = None, cap: float | None = None) -> Tensor:
+        """The nearest point of the ball within [0, 1]: every change shrinks by one threshold, then is clipped.
+
+        With a `cap`, it is the nearest point at which no pixel changes by more than that.
+        """
         change = x - origin
         limit = per_image(self.eps if radius is None else radius, x).view(-1, 1)
-        kept = _shrink(change.abs().flatten(1), room(origin, change).flatten(1), limit)
+        space = room(origin, change).flatten(1)
+        kept = _shrink(change.abs().flatten(1), space if cap is None else space.clamp_max_(cap), limit)
         return torch.addcmul(origin, kept.view(x.shape), change.sign_()).clamp_(0, 1)
 
     def step(self, x: Tensor, gradient: Tensor, size: Size, spread: Size = 1.0) -> Tensor:
@@ -225,7 +229,7 @@ class L1(Threat):
         return self.project(self.step(x, gradient, size, spread), origin)
 
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
-        noise = _centred(origin, generator).pow_(31)  # few pixels, as in the examples that succeed
+        noise = centred(origin, generator).pow_(31)  # few pixels, as in the examples that succeed
         return noise.div_(per_image(self.measure(noise).clamp_min(TINY), noise))
 
 

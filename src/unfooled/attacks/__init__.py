@@ -1,7 +1,7 @@
 """Attacks. Each is a value that holds its settings, and is called as `attack(model, images, labels, threat)`."""
 
 from unfooled.attacks import natural
-from unfooled.attacks.adaptive import BPDA, EOT
+from unfooled.attacks.adaptive import BPDA, EOT, Function
 from unfooled.attacks.apgd import APGD
 from unfooled.attacks.base import ATTACKS, Attack, Result
 from unfooled.attacks.boundary import Boundary
@@ -27,6 +27,7 @@ __all__ = [
     "CarliniWagner",
     "DeepFool",
     "Export",
+    "Function",
     "Result",
     "Square",
     "export_png",

@@ -21,6 +21,18 @@ def averaged(model: Callable[[Tensor], Any], draws: int, x: Tensor) -> Tensor:
     return torch.stack([scores_of(model(x.clone()), len(x)) for _ in range(draws)]).mean(0)
 
 
+class Function(nn.Module):
+    """A function from images to scores, such as one of a model's `attack_views()`, as a model to attack."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], owner: nn.Module | None = None) -> None:
+        """`owner` tells the device and the precision. A module's own method needs none."""
+        super().__init__()
+        self.function, self.owner = function, owner or getattr(function, "__self__", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
 class EOT(nn.Module):
     """The mean scores of `draws` runs of a random model, and so the mean of their gradients."""
 

@@ -29,9 +29,7 @@ class DeepFool(Attack):
     def run(self, job: Job) -> None:
         found = search(_Linearised(job, self), job.rows(job.standing()))
         # Where the model is far from linear, the last step lands deep in the other class. Come back to its edge.
-        deep = found.take(where(found.gap < -(0.1 + 2 * self.overshoot) * found.first_gap))
-        rows = job.rows(deep.index)
-        rows.best = deep.best
+        rows = job.rows_of(found, found.gap < -(0.1 + 2 * self.overshoot) * found.first_gap)
         job.judge.offer(rows.index, torch.lerp(rows.origin, tighten(job, rows, 0, 6), 1 + self.overshoot))
 
 

@@ -72,6 +72,13 @@ class Job:
         origin = self.judge.images.index_select(0, index)
         return Rows(index=index, origin=origin, classes=self.judge.classes[index], x=origin if x is None else x)
 
+    def rows_of(self, found: Rows, chosen: Tensor) -> Rows:
+        """Fresh rows for the `chosen` of a search's results, with their `best` points."""
+        found = found.take(where(chosen), "index", "best")
+        rows = self.rows(found.index)
+        rows.best = found.best
+        return rows
+
     def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
         """The judge's gap, aimed far enough past the boundary that rounding at another batch size can't undo it."""
         if self.slack is None:
@@ -220,7 +227,5 @@ def tighten(job: Job, rows: Rows, least: float, halvings: int) -> Tensor:
 
 def refine(job: Job, found: Rows) -> None:
     """Take the last few percent off the breaks that a search for the smallest change has found."""
-    found = found.take(where(found.cost.isfinite()))
-    rows = job.rows(found.index)
-    rows.best = found.best
+    rows = job.rows_of(found, found.cost.isfinite())
     job.judge.offer(rows.index, tighten(job, rows, 0.92, 5))

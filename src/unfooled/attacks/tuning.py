@@ -21,12 +21,16 @@ CACHE = 2**20  # values in a batch's largest activation that still stay in a CPU
 def tuned(view: View, sample: Tensor, *, resize: bool = True) -> View:
     """`view` with batch norm folded and channels last, if it then answers `sample` as before, and otherwise `view`.
 
-    If `resize`, its batch size follows the size of the model's activations.
+    If `resize`, its batch size follows the size of the model's activations. A module that must run as it is says so
+    with `tunable = False`.
     """
-    if not isinstance(view.model, nn.Module) or not any(isinstance(m, nn.Conv2d) for m in view.model.modules()):
+    modules = list(view.model.modules()) if isinstance(view.model, nn.Module) else []
+    if not any(isinstance(m, nn.Conv2d) for m in modules) or not all(
+        getattr(type(m), "tunable", True) for m in modules
+    ):
         return view
     _keep_freed_memory()
-    twin = view.showing(copy := shell(view.model, {}))
+    twin = view.showing(copy := shell(modules[0], {}))
     try:
         expected, pairs, largest = _survey(twin, copy, sample)
         if resize and sample.device.type == "cpu":

@@ -1,8 +1,10 @@
 """A model as an attack runs it: in batches, with its passes counted, and with no weight gradients."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from unfooled.errors import InputError
 from unfooled.prediction import default_batch_size, precision_of, run
 
+T = TypeVar("T")
 Loss = Callable[..., Tensor]  # from scores, and per-image arguments, to one value per image, which attacks raise
 
 
@@ -37,12 +40,20 @@ class Passes:
 
 
 @dataclass
+class Room:
+    """The most images that the device's memory has been found to hold at once."""
+
+    images: float = math.inf
+
+
+@dataclass
 class View:
     """`exact` says that it answers as the real model does, so that the judge need not look after every step."""
 
     model: nn.Module | Callable[[Tensor], Tensor]
     batch_size: int
     passes: Passes = field(default_factory=Passes)
+    room: Room = field(default_factory=Room)
     exact: bool = True
     precision: torch.dtype | None = None  # of the images that the model takes
     rounding: float = 3e-5  # how much of their size its scores may differ by, at another batch size
@@ -61,7 +72,7 @@ class View:
         return view
 
     def showing(self, model: nn.Module | Callable[[Tensor], Tensor], **changes: Any) -> "View":
-        """A view of another model, which counts its passes together with this one's."""
+        """A view of another model, which shares this one's count of passes, and its room."""
         return replace(self, model=model, **changes)
 
     def run(self, x: Tensor) -> Tensor:
@@ -72,22 +83,36 @@ class View:
             self.check = None
         return scores
 
-    def _batches(self, count: int) -> list[slice]:
-        """Equal parts, so that no nearly empty batch is left over."""
-        parts = -(-count // self.batch_size)
-        return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+    @property
+    def fitting_size(self) -> int:
+        return int(min(self.batch_size, self.room.images))
+
+    def _in_batches(self, work: Callable[..., T], *columns: Tensor) -> list[T]:
+        """Equal parts, so that no nearly empty batch is left over. They are halved until they fit in memory."""
+        count = columns[0].shape[0]
+        while True:
+            parts = -(-count // self.fitting_size)
+            try:
+                if parts <= 1:
+                    return [work(*columns)]
+                batches = (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
+                return [work(*(column[batch] for column in columns)) for batch in batches]
+            except torch.OutOfMemoryError:
+                if count <= parts:
+                    raise
+                self.room.images = -(-count // parts) // 2
 
     def scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            if len(x) <= self.batch_size:
-                return self.run(x).detach()
-            return torch.cat([self.run(x[batch]) for batch in self._batches(len(x))])
+            parts = self._in_batches(self.run, x)
+            return parts[0].detach() if len(parts) == 1 else torch.cat(parts)
 
     def gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> tuple[Tensor, Tensor]:
         """The scores, and the gradient of each image's loss, from one forward and one backward pass."""
-        if len(x) > self.batch_size:
-            parts = [self.gradient(x[b], loss, *(each[b] for each in arguments)) for b in self._batches(len(x))]
-            return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+        parts = self._in_batches(partial(self._gradient, loss), x, *arguments)
+        return parts[0] if len(parts) == 1 else (torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]))
+
+    def _gradient(self, loss: Loss, x: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor]:
         leaf = x.detach().requires_grad_()
         scores = self.run(leaf)
         if not scores.requires_grad:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unfooled.storage import as_floats
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -23,7 +25,7 @@ class Augmentation:
     def __call__(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
         if self.turn or self.stretch:
-            images = self._distort(images / 255 if images.dtype == torch.uint8 else images)
+            images = self._distort(as_floats(images))
         elif self.shift:
             windows = F.pad(images, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
             top, left = torch.randint(2 * self.shift + 1, (2, count), device=images.device)

@@ -1,6 +1,6 @@
 """Labelled images, held whole on one device."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -8,11 +8,16 @@ from torch import Tensor
 
 from unfooled.data.augmentation import Augmentation
 from unfooled.errors import InputError
-from unfooled.inputs import as_images, as_labelled, require_classes
+from unfooled.inputs import as_labelled, require_classes
+from unfooled.storage import as_floats
 
 
 def to_float(pixels: Tensor) -> Tensor:
-    return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
+    return as_floats(pixels).float()
+
+
+def spaced(count: int, total: int) -> list[int]:
+    return [n * total // min(count, total) for n in range(min(count, total))]
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Split:
     def __getitem__(self, index: slice | Tensor) -> "Split":
         return Split(self.pixels[index], self.labels[index])
 
+    def spread(self, count: int) -> "Split":
+        """At most `count` images, evenly spaced: data is often sorted by class."""
+        return self[torch.tensor(spaced(count, len(self)), dtype=torch.long)]
+
     def to(self, device: torch.device | str) -> "Split":
         return Split(self.pixels.to(device), self.labels.to(device))
 
@@ -52,14 +61,22 @@ class Data:
         _, channels, height, width = self.train.pixels.shape
         return channels, height, width
 
+    def with_test_split(self) -> "Data":
+        """This data or, if it has no test images, with every other validation image as one."""
+        if len(self.test):
+            return self
+        if len(self.validation) < 2:
+            raise InputError(f"{self.name} has too few images to hold some out for validation and others for a test.")
+        return replace(self, validation=self.validation[::2], test=self.validation[1::2])
+
     @classmethod
     def from_tensors(cls, images: Any, labels: Any = None, classes: tuple[str, ...] | None = None) -> "Data":
         """Your own training images. A fixed, random tenth is held out for validation; the test split is empty."""
-        x, y = as_labelled(images, labels)
+        x, y = as_labelled(images, labels, keep_bytes=True)
         if len(x) < 2:
             raise InputError("Training needs at least 2 images: one to learn from and one to validate on.")
         classes = classes or tuple(map(str, range(int(y.max()) + 1)))
         require_classes(y, len(classes))
-        everything = Split(as_images(x), y)[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
+        everything = Split(x, y)[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
         held = max(1, len(x) // 10)
         return cls("custom", classes, everything[held:], everything[:held], everything[:0])
