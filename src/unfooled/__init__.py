@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unfooled import attacks, data, feedback, models, reporting, training
+    from unfooled import attacks, data, defenses, feedback, models, reporting, training
     from unfooled.checkpoints import load, save
     from unfooled.errors import InputError
     from unfooled.evaluation import Report, audit, compare
+    from unfooled.opening import open_model
     from unfooled.prediction import predict
     from unfooled.threats import L1, L2, Linf, Threat
     from unfooled.training import train
+    from unfooled.tuning import defend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "L1",
     "L2",
@@ -24,9 +26,12 @@ __all__ = [
     "audit",
     "compare",
     "data",
+    "defend",
+    "defenses",
     "feedback",
     "load",
     "models",
+    "open_model",
     "predict",
     "reporting",
     "save",
@@ -39,9 +44,11 @@ _HOMES = {
     "checkpoints": ("load", "save"),
     "errors": ("InputError",),
     "evaluation": ("Report", "audit", "compare"),
+    "opening": ("open_model",),
     "prediction": ("predict",),
     "threats": ("L1", "L2", "Linf", "Threat"),
     "training": ("train",),
+    "tuning": ("defend",),
 }
 
 

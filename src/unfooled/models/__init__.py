@@ -5,15 +5,18 @@ from unfooled.models.base import Architecture, Normalize
 from unfooled.models.catalogue import ARCHITECTURES, build
 from unfooled.models.convolutional import CNN, Table1CIFAR, Table1MNIST
 from unfooled.models.resnet import ResNet18
+from unfooled.models.wrappers import Prepared, Wrapper
 
 __all__ = [
     "ARCHITECTURES",
     "CNN",
     "Architecture",
     "Normalize",
+    "Prepared",
     "RecurrentAttention",
     "ResNet18",
     "Table1CIFAR",
     "Table1MNIST",
+    "Wrapper",
     "build",
 ]

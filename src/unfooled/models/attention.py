@@ -75,12 +75,17 @@ class RecurrentAttention(Architecture):
         self.baseline = nn.Linear(256, 1)
         self.head = nn.Linear(256, classes)
 
-    def look(self, images: Tensor, rollouts: int = 1, *, smooth: bool = False, detach: bool = False) -> Rollout:
-        """Follow the policy. `detach` cuts the gradient at each sampled location, as REINFORCE needs."""
+    def look(
+        self, images: Tensor, rollouts: int = 1, *, smooth: bool = False, detach: bool = False, reach: int | None = None
+    ) -> Rollout:
+        """Follow the policy. `detach` cuts the gradient at each sampled location, as REINFORCE needs.
+
+        With `reach`, the gradient gets to the image only through that many first glimpses.
+        """
         retina = Retina(images, self.patch, self.scales)
         state = cell = images.new_zeros(len(images), rollouts, 256)
         steps = []
-        for _ in range(self.glimpses):
+        for number in range(self.glimpses):
             mean = self.policy(state).to(images.dtype).tanh()
             location = (
                 torch.rand_like(mean) * 2 - 1 if self.random_looks else mean + self.spread * torch.randn_like(mean)
@@ -88,6 +93,7 @@ class RecurrentAttention(Architecture):
             location = location.detach() if detach else location
             steps.append((location, mean, state))
             seen = retina(location, smooth=smooth).unflatten(2, (self.scales, -1, self.patch**2, 1))
+            seen = seen if reach is None or number < reach else seen.detach()
             both = torch.cat([self.what(self.normalize(seen).flatten(2)), self.where(location.clamp(-1, 1))], 2)
             glimpse = self.glimpse(both.relu()).relu()
             gates = self.gates(torch.cat([glimpse, state.to(glimpse.dtype)], 2))

@@ -1,0 +1,24 @@
+"""Defences. Each is a plain module around a network, with `attack_views()` that say how to attack it."""
+
+from unfooled.defenses.baselines import JPEG, BitDepth, MedianFilter, RandomResize
+from unfooled.defenses.kernels import stages
+from unfooled.defenses.median import median
+from unfooled.defenses.vote import Draws, Explanation, KernelVote
+from unfooled.models import Wrapper
+
+DEFENSES: dict[str, type[Wrapper]] = {
+    kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)
+}
+
+__all__ = [
+    "DEFENSES",
+    "JPEG",
+    "BitDepth",
+    "Draws",
+    "Explanation",
+    "KernelVote",
+    "MedianFilter",
+    "RandomResize",
+    "median",
+    "stages",
+]

@@ -1,0 +1,106 @@
+"""The input transformations that Dean and Sarkar discuss. None is a real defence; they are there to compare with."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from unfooled.attacks.adaptive import with_gradient_of
+from unfooled.data.pictures import to_bytes
+from unfooled.defenses.median import median, require_window
+from unfooled.errors import InputError, require_count, require_size
+from unfooled.models import Wrapper
+from unfooled.prediction import scores_of
+
+
+class Filtered(Wrapper, ABC):
+    """A network behind a filter. Where the filter has no gradient, its backward pass is the identity."""
+
+    @abstractmethod
+    def filter(self, x: Tensor) -> Tensor:
+        """The images that the network sees."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return scores_of(self.net(self.filter(x)), len(x))
+
+    def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        return {"through the filter": self.forward, "bare network": self.net}
+
+
+class MedianFilter(Filtered):
+    """The median of each `size` × `size` window."""
+
+    name = "median"
+
+    def __init__(self, net: nn.Module, size: int = 2) -> None:
+        super().__init__(net)
+        require_window(size)
+        self.size = size
+
+    def filter(self, x: Tensor) -> Tensor:
+        return median(x, self.size)
+
+
+class BitDepth(Filtered):
+    """Each value rounded to `bits` bits (Xu et al. 2018)."""
+
+    name = "bit-depth"
+
+    def __init__(self, net: nn.Module, bits: int = 4) -> None:
+        super().__init__(net)
+        require_count("bits", bits, most=8)
+        self.bits = bits
+
+    def filter(self, x: Tensor) -> Tensor:
+        levels = 2**self.bits - 1
+        return with_gradient_of((x * levels).round() / levels, x)
+
+
+class JPEG(Filtered):
+    """Compression by Pillow, at a `quality` from 1 to 100 (Das et al. 2018)."""
+
+    name = "jpeg"
+
+    def __init__(self, net: nn.Module, quality: int = 75) -> None:
+        super().__init__(net)
+        require_count("quality", quality, most=100)
+        self.quality = quality
+
+    def _compressed(self, pixels: Tensor) -> Tensor:
+        Image.fromarray(pixels.squeeze(2).numpy()).save(buffer := io.BytesIO(), "JPEG", quality=self.quality)
+        return torch.from_numpy(np.array(Image.open(buffer, formats=["JPEG"]))).view(pixels.shape)
+
+    def filter(self, x: Tensor) -> Tensor:
+        if x.shape[1] not in (1, 3):
+            raise InputError(f"JPEG takes grey or RGB images, and these have {x.shape[1]} channels.")
+        with torch._C.DisableTorchFunction():  # nothing that watches the model has anything to learn in here
+            pixels = to_bytes(x.detach().clamp(0, 1)).permute(0, 2, 3, 1).contiguous().cpu()
+            decoded = torch.stack([self._compressed(image) for image in pixels]).permute(0, 3, 1, 2).contiguous()
+            change = decoded.to(x) / 255 - x.detach()
+        return x + change
+
+
+class RandomResize(Filtered):
+    """Each image shrunk to between `least` of its size and all of it, and put at a random place on black.
+
+    Xie et al. 2018 enlarge it instead, which only a network that takes any size allows.
+    """
+
+    name = "random-resize"
+
+    def __init__(self, net: nn.Module, least: float = 0.85) -> None:
+        super().__init__(net)
+        require_size("least", least, most=1)
+        self.least = least
+
+    def filter(self, x: Tensor) -> Tensor:
+        size, right, down = torch.rand(3, len(x), dtype=x.dtype, device=x.device)
+        zoom, zero = 1 / (self.least + (1 - self.least) * size), torch.zeros_like(size)
+        rows = zoom, zero, (2 * right - 1) * (zoom - 1), zero, zoom, (2 * down - 1) * (zoom - 1)
+        grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(x.shape), align_corners=False)
+        return F.grid_sample(x, grid, align_corners=False)

@@ -1,0 +1,175 @@
+"""Moving images toward the polynomial kernel matrices of other images (Dean and Sarkar 2022, 4.2.1)."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from unfooled.attacks.tuning import shell, tuned
+from unfooled.attacks.view import View
+from unfooled.errors import InputError, choose, require_count, require_size
+from unfooled.prediction import predict
+from unfooled.threats import L1, per_image
+
+Matrices = dict[str, Tensor]  # for each layer, V Vᵀ + e of each image
+
+
+@dataclass(frozen=True)
+class Transformation:
+    """The settings that `KernelVote` describes."""
+
+    layers: tuple[str, ...]
+    e: float
+    d: int
+    c1: float
+    c2: float
+    steps: int
+    learning_rate: float
+    rho: float
+    rho_is: str
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise InputError("The vote needs at least one layer.")
+        require_size("e", self.e, zero=True)
+        require_count("d", self.d, most=8)
+        require_size("c1", self.c1, zero=True)
+        require_size("c2", self.c2, zero=True, most=1)
+        require_count("steps", self.steps, 0, most=1000)
+        require_size("learning_rate", self.learning_rate)
+        require_size("rho", self.rho, zero=True, most=0.999)
+        choose("rho_is", self.rho_is, dict.fromkeys(("decay", "momentum")))
+
+    def confine(self, x: Tensor, origin: Tensor) -> Tensor:
+        """The nearest point that is within c1 in L1 and c2 in L∞ of `origin`, and in [0, 1]."""
+        return L1(self.c1).project(x, origin, cap=self.c2)
+
+
+def stages(net: nn.Module, images: Any) -> list[str]:
+    """The names of the network's main layers that give feature maps, in the order they run.
+
+    They are its outermost modules that do, opened up until there are at least three.
+    """
+    found: dict[str, nn.Module] = {}
+
+    def note(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
+        is_map = isinstance(output, Tensor) and output.ndim == 4 and output.shape[2:].numel() > 1
+        if is_map and (found or output.shape[1] != images.shape[1]):  # what comes before is still an image
+            found.setdefault(name, module)
+
+    copy = shell(net, {})
+    with ExitStack() as hooks:
+        for name, module in list(copy.named_modules())[1:]:
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        predict(copy, images[:1], seed=0)
+    if not found:
+        raise InputError("The vote needs a convolutional network: no layer of this one gives feature maps.")
+    for depth in range(1 + max(name.count(".") for name in found)):
+        shallow = [name for name in found if name.count(".") <= depth]
+        names = [name for name in shallow if not any(other.startswith(f"{name}.") for other in shallow)]
+        if len(names) >= 3:
+            break
+    return names
+
+
+class _DeepestLayerError(Exception):
+    """Ends a forward pass that has been through all the chosen layers."""
+
+
+class Matcher:
+    """Works on a private copy of `net`, in eval mode, tuned wherever that leaves the chosen layers' outputs alone."""
+
+    def __init__(self, net: nn.Module, settings: Transformation, sample: Tensor) -> None:
+        self.settings = settings
+        self._visit: Callable[[str, Tensor], None] | None = None
+        self._ahead: set[str] = set()
+        copy = shell(net, {}).eval()
+        for module in copy.modules():  # autograd refuses tensors that were made in inference mode
+            stores: tuple[dict[str, Any], ...] = module._parameters, module._buffers
+            for store in stores:
+                store.update({name: t.clone() for name, t in store.items() if t is not None and t.is_inference()})
+        layers = {name: m for name, m in copy.named_modules() if name and not isinstance(m, torch.jit.ScriptModule)}
+        for name in settings.layers:
+            choose("layer", name, layers).register_forward_hook(partial(self._reached, name))
+        self.view = tuned(View.of(copy, sample, None), sample)
+
+    def _reached(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        if self._visit is None or name not in self._ahead:  # a module that runs twice counts the first time
+            return
+        if not isinstance(output, Tensor) or output.ndim < 2:
+            raise InputError(f"The layer {name!r} gives {type(output).__name__}, not feature maps.")
+        self._ahead.remove(name)
+        self._visit(name, output)
+        if not self._ahead:
+            raise _DeepestLayerError
+
+    def _walk(self, x: Tensor, visit: Callable[[str, Tensor], None]) -> None:
+        """Run the network as far as the deepest chosen layer, and show each one's output to `visit`."""
+        self._visit, self._ahead = visit, set(self.settings.layers)
+        try:
+            with suppress(_DeepestLayerError):
+                self.view.run(x)
+                raise InputError(f"The layer {min(self._ahead)!r} never runs, so it has no feature maps.")
+        finally:
+            self._visit = None
+
+    def _gram(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        maps = output.detach().reshape(*output.shape[:2], -1).to(torch.promote_types(output.dtype, torch.float32))
+        return maps, (maps @ maps.mT).add_(self.settings.e)
+
+    def matrices(self, images: Tensor) -> Matrices:
+        parts: dict[str, list[Tensor]] = {name: [] for name in self.settings.layers}
+        with torch.no_grad():
+            for batch in images.split(self.view.batch_size):
+                self._walk(batch, lambda name, output: parts[name].append(self._gram(output)[1]))
+        return {name: torch.cat(matrices) for name, matrices in parts.items()}
+
+    def _gradient(self, x: Tensor, goals: Matrices, scale: Tensor) -> Tensor:
+        """Of the summed squared differences, up to a factor. The kernel's part is by hand: one product, not three."""
+        edges, errors, d = [], [], self.settings.d
+
+        def visit(name: str, output: Tensor) -> None:
+            maps, gram = self._gram(output)
+            lower = gram.mul_(scale) ** (d - 1) if d > 1 else None
+            error = gram.mul_(scale).sub_(goals[name]) if lower is None else (lower * gram - goals[name]).mul_(lower)
+            if output.requires_grad:
+                edges.append(get_gradient_edge(output))  # unlike `output`, this outlasts a ReLU in place
+                errors.append((maps.mT @ error).mT.reshape(output.shape).to(output.dtype))
+
+        self._walk(leaf := x.detach().requires_grad_(), visit)
+        if not edges:
+            raise InputError("No gradient leads from the chosen layers to the image, so the vote can't transform it.")
+        return torch.autograd.grad(edges, leaf, errors)[0]
+
+    def transform(self, origin: Tensor, noise: Tensor, targets: Matrices) -> Tensor:
+        """RMSprop on one batch, from `origin` plus `noise`, which is in [-1, 1], toward `targets`."""
+        settings = self.settings
+        decay, momentum = (settings.rho, 0) if settings.rho_is == "decay" else (0.99, settings.rho)
+        # RMSprop ignores the scale of the loss, so the kernels are brought to about 1, where no power overflows.
+        largest = torch.stack([matrix.abs().amax((1, 2)) for matrix in targets.values()]).amax(0)
+        scale = 1 / per_image(largest.clamp_min(1e-6), next(iter(targets.values())))
+        goals = {name: (matrix * scale) ** settings.d for name, matrix in targets.items()}
+        x = torch.add(origin, noise, alpha=settings.c2).clamp_(0, 1)
+        square, velocity = torch.zeros_like(x), torch.zeros_like(x)
+        for _ in range(settings.steps):
+            gradient = self._gradient(x, goals, scale).nan_to_num(0, 0, 0).contiguous()
+            square.lerp_(gradient.square(), 1 - decay)
+            velocity.mul_(momentum).addcdiv_(gradient, square.sqrt().add_(1e-18))
+            x = settings.confine(x.sub_(velocity, alpha=settings.learning_rate), origin)
+        return x if settings.steps else settings.confine(x, origin)
+
+    def losses(self, images: Tensor, samples: Tensor) -> dict[str, Tensor]:
+        """Each layer's summed squared difference, in float64: the paper's equation 9."""
+        ours, theirs, d = self.matrices(images), self.matrices(samples), self.settings.d
+        return {name: (ours[name].double() ** d - theirs[name].double() ** d).square().sum((1, 2)) for name in ours}
+
+
+def layer_names(layers: str | int | Sequence[str | int]) -> tuple[str, ...]:
+    """One name or several, each once. The layers of an `nn.Sequential` may go by their numbers."""
+    return tuple(dict.fromkeys(map(str, [layers] if isinstance(layers, str | int) else layers)))

@@ -1,0 +1,42 @@
+"""Choosing the training images whose kernel matrices the vote's copies are moved toward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.defenses.median import median
+from unfooled.errors import InputError
+from unfooled.inputs import as_images, as_labelled, require_classes
+from unfooled.prediction import place, predict
+from unfooled.state import derive_seed
+
+
+def choose_samples(net: nn.Module, images: Any, labels: Any, each: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Up to `each` smoothed images of every class that `net` gets right, chosen at random and sorted by class.
+
+    Only as many images are classified as it takes to find them.
+    """
+    pixels, labels = as_labelled(images, labels, keep_bytes=True)
+    classes = predict(net, pixels[:1], seed=0).shape[1]
+    require_classes(labels := labels.cpu(), classes)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(derive_seed("samples", seed)))
+    queues = order[labels[order].argsort(stable=True)].split(labels.bincount(minlength=classes).tolist())
+    samples = []
+    for label, queue in enumerate(queues):
+        right: list[Tensor] = []
+        for rows in queue.split(2 * each) if len(queue) else ():
+            smooth = median(place(as_images(pixels[rows]), net))
+            right += smooth[predict(net, smooth, seed=0).argmax(1) == label].unbind()
+            if len(right) >= each:
+                break
+        if not right:
+            names = getattr(net, "class_names", ())
+            name = f"{label} ({names[label]})" if label < len(names) and names[label] != str(label) else label
+            cause = f"the network gets none of its {len(queue)} right" if len(queue) else "there are none"
+            raise InputError(
+                f"The vote needs a correctly classified, smoothed training image of class {name}, but {cause}."
+            )
+        samples.append(torch.stack(right[:each]))
+    counts = torch.tensor([len(chosen) for chosen in samples], device=samples[0].device)
+    return torch.cat(samples), torch.repeat_interleave(counts)

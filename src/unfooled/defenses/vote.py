@@ -1,0 +1,260 @@
+"""The kernel vote of Dean and Sarkar 2022: transformed copies of an image may overrule the network's answer."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import chain
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unfooled.attacks.view import View
+from unfooled.defenses import counting
+from unfooled.defenses.kernels import Matcher, Matrices, Transformation, layer_names, stages
+from unfooled.defenses.median import median
+from unfooled.defenses.samples import choose_samples
+from unfooled.errors import InputError, require_count
+from unfooled.inputs import as_images
+from unfooled.models import Wrapper
+from unfooled.prediction import place, scores_of
+from unfooled.state import derive_seed, seeded_torch
+from unfooled.threats import centred
+
+MOST_KEPT = 2**29  # bytes of the samples' kernel matrices; beyond it they are computed when they are needed
+MOST_DRAWN = 2**24  # values of noise at a time
+
+
+@dataclass(frozen=True)
+class Draws:
+    """All the chance in a vote. For each image and class: a row of the vote's `samples`, and noise in [-1, 1]."""
+
+    samples: Tensor
+    noise: Tensor
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """One image's vote. Copy k was moved toward `samples[k]`, an image of class k, and then seen as `ballots[k]`."""
+
+    image: Tensor
+    smoothed: Tensor
+    samples: Tensor
+    copies: Tensor
+    ballots: Tensor
+    bare_answer: int
+    answer: int
+    quorum: int
+    class_names: Sequence[str] | None
+
+
+@contextmanager
+def _private(device: torch.device) -> Iterator[None]:
+    """The transformations need gradients, in full precision, whatever the caller has switched off or is watching."""
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class KernelVote(Wrapper):
+    """`net`, with a vote that may overrule it. It keeps up to `samples` correctly classified `images` of each class.
+
+    The input is smoothed, and copied once for each class. Each copy takes `steps` of RMSprop toward the matrices
+    (V Vᵀ + `e`) ** `d` that a sample of its class has at `layers`, within `c1` in L1 and `c2` in L∞. If at least
+    `quorum` copies then agree on a label other than the network's, that label is raised to the top of the logits.
+
+    By default `layers` are all of `stages(net, images)`, and `quorum` is nine tenths of the classes. `rho_is` says
+    whether `rho` is RMSprop's "decay" or its "momentum". `seed` chooses the samples to keep; each call draws anew.
+    """
+
+    name = "kernel-vote"
+    tunable = False  # folding batch norm would change what the chosen layers give
+    samples: Tensor
+    sample_labels: Tensor
+
+    def __init__(
+        self,
+        net: nn.Module,
+        images: Any,
+        labels: Any = None,
+        layers: str | Sequence[str | int] | None = None,
+        quorum: int | None = None,
+        *,
+        e: float = 0.0,
+        d: int = 1,
+        c1: float = 30.0,
+        c2: float = 0.02,
+        steps: int = 10,
+        learning_rate: float = 0.07,
+        rho: float = 0.1,
+        rho_is: str = "decay",
+        samples: int = 16,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(net)
+        require_count("samples", samples)
+        with torch.inference_mode(False):
+            kept, kept_labels = choose_samples(net, images, labels, samples, seed)
+            names = layer_names(stages(net, kept) if layers is None else layers)
+        transformation = Transformation(names, e, d, c1, c2, steps, learning_rate, rho, rho_is)
+        self._set_up(kept, kept_labels, transformation, quorum)
+
+    def _set_up(self, samples: Tensor, labels: Tensor, transformation: Transformation, quorum: int | None) -> None:
+        self.register_buffer("samples", samples)
+        self.register_buffer("sample_labels", labels)
+        self.transformation, self.classes = transformation, int(labels[-1]) + 1
+        self.quorum = -(-9 * self.classes // 10) if quorum is None else quorum
+        require_count("quorum", self.quorum, most=self.classes)
+        self._made_for: object = None
+        with _private(samples.device):
+            self._prepare()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self.transformation) | {"quorum": self.quorum}
+
+    @classmethod
+    def restore(cls, net: nn.Module, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
+        samples, labels = as_images(tensors["samples"]), tensors["sample_labels"]
+        found = labels.unique_consecutive().tolist()
+        if len(labels) != len(samples) or found != list(range(len(found))):
+            raise InputError("The vote's samples are not sorted by class, or some class has none.")
+        vote, chosen = cls.__new__(cls), {**settings, "layers": layer_names(settings["layers"])}
+        Wrapper.__init__(vote, net)
+        quorum, samples = chosen.pop("quorum"), place(samples, net)
+        vote._set_up(samples, labels.to(samples.device), Transformation(**chosen), quorum)
+        return vote
+
+    def with_settings(self, **changes: Any) -> Self:
+        """Another vote on the same network and samples."""
+        if unknown := changes.keys() - self.settings.keys():
+            raise InputError(f"The vote has no setting {min(unknown)!r}. It has: {', '.join(self.settings)}.")
+        return self.restore(self.net, self.settings | changes, dict(self.named_buffers(recurse=False)))
+
+    def _prepare(self) -> None:
+        """Make the private copy of the network, and the samples' matrices, again if the weights have changed."""
+        tensors = [t.detach() for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]
+        state = self.samples.device, self.samples.dtype, torch.stack([t.sum().double() for t in tensors]).tolist()
+        if state != self._made_for:
+            samples = place(self.samples, self.net)
+            self._matcher = Matcher(self.net, self.transformation, samples[:1].clone())
+            size = len(samples) * sum(matrix.nbytes for matrix in self._matcher.matrices(samples[:1]).values())
+            self._matrices = self._matcher.matrices(samples) if size <= MOST_KEPT else None
+            self._made_for = state
+
+    def _targets(self, rows: Tensor) -> Matrices:
+        if self._matrices is None:
+            return self._matcher.matrices(place(self.samples[rows], self.net))
+        return {name: matrices[rows] for name, matrices in self._matrices.items()}
+
+    def draw(self, x: Tensor) -> Draws:
+        """Fresh draws for the images `x`, from PyTorch's global generator."""
+        counts = self.sample_labels.bincount()
+        within = torch.randint(2**31, (len(x), self.classes), device=x.device) % counts
+        noise = centred(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
+        return Draws(counts.cumsum(0) - counts + within, noise)
+
+    def _parts(self, x: Tensor, draws: Draws | None = None) -> Iterator[tuple[Tensor, Draws]]:
+        """The smoothed images with their draws, a bounded number at a time."""
+        if x.shape[1:] != self.samples.shape[1:]:
+            raise InputError(
+                f"The vote's samples have the shape {tuple(self.samples.shape[1:])}, and these images "
+                f"{tuple(x.shape[1:])}. Kernel matrices of different sizes can't be compared."
+            )
+        self._prepare()
+        smooth = median(place(x.detach().clone(), self.net).clamp_(0, 1))
+        if draws is not None:
+            yield smooth, draws
+            return
+        for part in smooth.split(max(1, MOST_DRAWN // (self.classes * self.samples[0].numel()))):
+            yield part, self.draw(part)
+
+    def _copies(self, smooth: Tensor, draws: Draws, wanted: Tensor | None = None) -> Tensor:
+        """The transformed copies at the places where `wanted`, which has a row for each image, is true; or all."""
+        places, copies = (draws.samples >= 0 if wanted is None else wanted).nonzero(), []
+        for batch in places.tensor_split(-(-len(places) // self._matcher.view.batch_size)):
+            image, copy = batch.unbind(1)
+            targets = self._targets(draws.samples[image, copy])
+            copies.append(self._matcher.transform(smooth[image], draws.noise[image, copy], targets))
+        return torch.cat(copies)
+
+    def _answers(self, smooth: Tensor, draws: Draws, logits: Tensor) -> Tensor:
+        """Make each image's copies in turn, and only until the rest can't change its vote."""
+        ballots, numbers = torch.full_like(draws.samples, -1), torch.arange(self.classes, device=smooth.device)
+        while (needed := counting.still_needed(logits, ballots, self.quorum)).any():
+            wanted = (ballots < 0) & (numbers < ((ballots >= 0).sum(1) + needed)[:, None])
+            ballots[wanted] = self._matcher.view.scores(self._copies(smooth, draws, wanted)).argmax(1)
+        return counting.decide(logits, ballots, self.quorum)
+
+    def forward(self, x: Tensor, draws: Draws | None = None) -> Tensor:
+        logits = scores_of(self.net(x.clone()), len(x))
+        with _private(x.device):
+            bare, answers, done = logits.detach().clone(), [], 0
+            for smooth, drawn in self._parts(x, draws) if len(x) else ():
+                answers.append(self._answers(smooth, drawn, bare[done : (done := done + len(smooth))]))
+            top, own = bare.max(1, keepdim=True)
+            answer = torch.cat([own[:0, 0], *answers])[:, None]
+            lift = top - bare.gather(1, answer) + 0.01 * top.abs().clamp_min(1)
+            lifts = torch.zeros_like(bare).scatter_(1, answer, lift.masked_fill_(answer == own, 0))
+        return logits + lifts
+
+    def copies(self, x: Tensor, draws: Draws | None = None) -> Tensor:
+        """Every transformed copy of each image: (images, classes, channels, height, width)."""
+        with _private(x.device):
+            return torch.cat([self._copies(*part) for part in self._parts(x, draws)]).unflatten(0, (len(x), -1))
+
+    def ballots(self, x: Tensor, draws: Draws | None = None) -> Tensor:
+        """The label of every copy of each image: (images, classes)."""
+        with _private(x.device):
+            scores = [self._matcher.view.scores(self._copies(*part)) for part in self._parts(x, draws)]
+            return torch.cat(scores).argmax(1).view(len(x), -1)
+
+    def toward(self, x: Tensor, samples: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Smooth each image and move it toward a smoothed sample of your own; also each layer's loss before that."""
+        with _private(x.device):
+            smooth, goals = (torch.cat([part for part, _ in self._parts(each)]) for each in (x, samples))
+            moved = self._matcher.transform(smooth, centred(smooth), self._matcher.matrices(goals))
+            return moved, self._matcher.losses(smooth, goals)
+
+    def explain(self, image: Any, *, seed: int = 0) -> Explanation:
+        """One image's vote, with all its copies. `uf.reporting.vote_picture` draws it."""
+        with _private(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
+            x = place(as_images(image[None] if getattr(image, "ndim", 4) == 3 else image), self.net)
+            if len(x) != 1:
+                raise InputError(f"explain takes one image, not {len(x)}.")
+            ((smooth, draws),) = self._parts(x)
+            copies = self._copies(smooth, draws)
+            logits, ballots = self._matcher.view.scores(x), self._matcher.view.scores(copies).argmax(1)
+            answers = int(logits.argmax()), int(counting.decide(logits, ballots[None], self.quorum))
+        names = getattr(self, "class_names", None)
+        return Explanation(
+            x[0], smooth[0], self.samples[draws.samples[0]], copies, ballots, *answers, self.quorum, names
+        )
+
+    def committee(self, x: Tensor) -> Tensor:
+        """The sum of the copies' logits, each divided by its norm, with an identity backward pass across the steps."""
+        copies = self.copies(x)
+        return F.normalize(_CopyScores.apply(median(x), copies, self._matcher.view), dim=2).sum(1)
+
+    def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """The paper's two attackers: A sees the bare network, and B the whole system."""
+        return {"scenario A": self.net, "scenario B": self.committee}
+
+
+class _CopyScores(torch.autograd.Function):
+    """The copies' logits, with their gradient passed to the smoothed image.
+
+    The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, _smooth: Tensor, copies: Tensor, view: View) -> Tensor:
+        ctx.copies, ctx.view = copies, view
+        with _private(copies.device):
+            return view.scores(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])
+
+    @staticmethod
+    def backward(ctx: Any, error: Tensor) -> tuple[Tensor, None, None]:
+        with _private(error.device):
+            _, gradient = ctx.view.gradient(ctx.copies.flatten(0, 1), torch.mul, error.flatten(0, 1))
+        return gradient.view_as(ctx.copies).sum(1), None, None
