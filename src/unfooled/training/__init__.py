@@ -1,14 +1,24 @@
 """One training loop, with the objective as its parameter."""
 
-from unfooled.training.loop import Epoch, History, accuracy, train
+from unfooled.training.adversarial import NFGSM, OBJECTIVES, TRADES, Adversarial, FreeTRADES, FreeTraining, PGDTraining
+from unfooled.training.history import CollapseWarning, Epoch, History, accuracy
+from unfooled.training.loop import train
 from unfooled.training.objectives import CrossEntropy, Objective, Reinforce
 from unfooled.training.recipes import Recipe, default_recipe, paper_recipe
 
 __all__ = [
+    "NFGSM",
+    "OBJECTIVES",
+    "TRADES",
+    "Adversarial",
+    "CollapseWarning",
     "CrossEntropy",
     "Epoch",
+    "FreeTRADES",
+    "FreeTraining",
     "History",
     "Objective",
+    "PGDTraining",
     "Recipe",
     "Reinforce",
     "accuracy",

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError
 from unfooled.models import RecurrentAttention
+from unfooled.prediction import scores_of
 
 
 class Objective(Protocol):
@@ -21,7 +22,12 @@ class CrossEntropy:
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(net(images), labels, label_smoothing=self.label_smoothing)
+        return self.scored(net, images, labels)[0]
+
+    def scored(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and the scores that it came from."""
+        scores = scores_of(net(images), len(images))
+        return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing), scores
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,10 @@ class Reinforce:
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        return self.scored(net, images, labels)[0]
+
+    def scored(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and the scores that it came from."""
         if not isinstance(net, RecurrentAttention):
             raise InputError(f"Reinforce trains a RecurrentAttention, not a {type(net).__name__}.")
         # The samples are detached and their means are not. The other way round, the policy would learn nothing.
@@ -43,9 +53,14 @@ class Reinforce:
         logits = rollout.logits[:, 0].float()
         loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         if net.random_looks:
-            return loss
+            return loss, logits
         reward = logits.detach().softmax(1).gather(1, labels[:, None])
         advantage = reward - net.baseline(rollout.states.detach())[:, 0, :, 0]
         log_probability = ((rollout.locations - rollout.means)[:, 0] / net.spread).square().sum(2) / -2
         policy = (log_probability * advantage.detach()).sum(1).mean()
-        return loss + advantage.square().mean() - self.policy_weight * policy
+        return loss + advantage.square().mean() - self.policy_weight * policy, logits
+
+
+def fit(net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss that suits this kind of network, and the scores that it came from."""
+    return (Reinforce() if isinstance(net, RecurrentAttention) else CrossEntropy()).scored(net, images, labels)

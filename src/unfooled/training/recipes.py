@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from unfooled import feedback
 from unfooled.data import Augmentation, Data
-from unfooled.errors import InputError, require_count, require_size
+from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.models import RecurrentAttention, ResNet18, Table1CIFAR, Table1MNIST
+from unfooled.training.adversarial import Adversarial, FreeTraining
 from unfooled.training.objectives import CrossEntropy, Objective, Reinforce
 
 EPOCHS = {"mnist": 6, "mnist-5k": 12, "fashion-mnist": 15, "cifar10": 30}
@@ -19,7 +20,11 @@ EPOCHS = {"mnist": 6, "mnist-5k": 12, "fashion-mnist": 15, "cifar10": 30}
 
 @dataclass(frozen=True)
 class Recipe:
-    """Training lasts `steps` if that is set, and otherwise `epochs`. `learning_rate` is the peak of the schedule."""
+    """Training lasts `steps` if that is set, and otherwise `epochs`. `learning_rate` is the peak of the schedule.
+
+    With `average`, what is validated and kept is a running mean of the weights. `ramp` is the share of training over
+    which an adversarial objective's radius grows from 0. With `smoothed`, half of the images get the vote's median.
+    """
 
     epochs: int = 20
     batch_size: int = 128
@@ -30,12 +35,16 @@ class Recipe:
     anneal: bool = True
     augmentation: Augmentation = field(default_factory=Augmentation)
     objective: Objective = field(default_factory=CrossEntropy)
+    average: bool = False
+    ramp: float = 0.0
+    smoothed: bool = False
 
     def __post_init__(self) -> None:
         require_count("epochs", self.epochs)
         require_count("batch_size", self.batch_size)
         require_size("learning_rate", self.learning_rate)
         require_size("weight_decay", self.weight_decay, zero=True)
+        require_size("ramp", self.ramp, zero=True, most=1)
         if self.steps is not None:
             require_count("steps", self.steps)
 
@@ -79,3 +88,18 @@ def paper_recipe(net: nn.Module, _data: Data) -> Recipe:
 
 
 PRESETS = {"default": default_recipe, "paper": paper_recipe}
+
+
+def recipe_for(net: nn.Module, data: Data, preset: str | Recipe, **given: Any) -> Recipe:
+    """The preset's recipe, with the settings that are `given` and not None."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if "epochs" in given and "steps" in given:
+        raise InputError("Give the length of training in epochs or in steps, not both.")
+    recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, PRESETS)(net, data)
+    if preset == "default" and isinstance(objective := given.get("objective"), Adversarial):
+        replays = objective.replays if isinstance(objective, FreeTraining) else 1
+        recipe = replace(recipe, epochs=-(-max(recipe.epochs, 12) // replays), average=True, ramp=0.3)
+    recipe = replace(replace(recipe, steps=None) if "epochs" in given else recipe, **given)
+    if given.get("ramp") and not isinstance(recipe.objective, Adversarial):
+        raise InputError("ramp is for the radius of an adversarial objective, and this run has none.")
+    return recipe

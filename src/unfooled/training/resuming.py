@@ -1,0 +1,97 @@
+"""The file beside a checkpoint from which an unfinished training run goes on."""
+
+import io
+import time
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unfooled import feedback
+from unfooled.data import Split
+from unfooled.errors import InputError
+from unfooled.files import PathLike, sweep, write_atomically
+from unfooled.models import Architecture
+from unfooled.records import digest
+from unfooled.training.history import Epoch, History
+from unfooled.training.trainer import Trainer
+from unfooled.weights import read_pickled
+
+PAUSE = 20.0  # seconds between two saves within an epoch
+
+
+def progress_file(out: PathLike) -> Path:
+    return Path(out).with_name(f"{Path(out).name}.progress")
+
+
+class Progress:
+    """Keeps `trainer`, `history` and the `best` weights so far in the file that belongs to `out`."""
+
+    def __init__(
+        self, out: PathLike, trainer: Trainer, history: History, best: dict[str, Tensor], validation: Split, seed: int
+    ) -> None:
+        self.out, self.path, self.team = Path(out), progress_file(out), trainer.team
+        self.trainer, self.history, self.best, self.saved_at = trainer, history, best, time.monotonic()
+        net, recipe = trainer.net, dict(vars(trainer.recipe))
+        objective = recipe.pop("objective")
+        # Not the first weights: they differ between two runs of a program that does not seed them.
+        layout = [(name, tuple(tensor.shape)) for name, tensor in net.state_dict().items()], feedback.rule_of(net)
+        self.settings = {
+            "network": digest([], repr((layout, net.settings if isinstance(net, Architecture) else None))),
+            "data set": digest(t for split in (trainer.split, validation) for t in (split.pixels, split.labels)),
+            "objective": repr(objective) if is_dataclass(objective) else getattr(objective, "__qualname__", ""),
+            **{name.replace("_", " "): repr(value) for name, value in recipe.items()},
+            "seed": str(seed),
+            "number of processes": str(self.team.size),
+        }
+
+    def resume(self) -> bool:
+        """Go on from the file, and say whether there was one."""
+        if (stored := self.team.lead(self._read)) is None:
+            return False
+        self.trainer.restore(stored["trainer"])
+        self.history.epochs[:] = [Epoch(**epoch) for epoch in stored["epochs"]]
+        self.history.alignments[:] = [feedback.Alignment(**each) for each in stored["alignments"]]
+        self.best.update(stored["best"])
+        return True
+
+    def _read(self) -> dict[str, Any] | None:
+        sweep(self.out)
+        sweep(self.path)
+        if not self.path.exists():
+            return None
+        stored = read_pickled(self.path)
+        if not (isinstance(stored, dict) and stored.get("format_version") == 1 and "trainer" in stored):
+            raise InputError(
+                f"{self.path} was not written by this version of unfooled. Move it, or choose another out."
+            )
+        if other := [name for name, value in self.settings.items() if stored["settings"].get(name) != value]:
+            raise InputError(
+                f"{self.path} holds an unfinished run with another {' and '.join(other)}. "
+                "Run that again to finish it, or remove the file to start afresh."
+            )
+        return stored
+
+    def save(self) -> None:
+        stored = {
+            "format_version": 1,
+            "settings": self.settings,
+            "trainer": self.trainer.state(),
+            "epochs": [asdict(epoch) for epoch in self.history.epochs],
+            "alignments": [asdict(each) for each in self.history.alignments],
+            "best": self.best,
+        }
+        if self.team.leads:
+            torch.save(stored, buffer := io.BytesIO())
+            write_atomically(self.path, [buffer.getbuffer()])
+        self.saved_at = time.monotonic()
+
+    def save_now_and_then(self) -> None:
+        if self.trainer.step % 8 == 0 and self.team.share(time.monotonic() - self.saved_at > PAUSE):
+            self.save()
+
+    def remove(self) -> None:
+        if self.team.leads:
+            self.path.unlink(missing_ok=True)

@@ -1,0 +1,119 @@
+"""Taking optimiser steps: all the state of a run that is not its history."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.attacks.loop import pick
+from unfooled.data import Split
+from unfooled.data.splits import to_float
+from unfooled.defenses import median
+from unfooled.errors import InputError
+from unfooled.prediction import precision_of
+from unfooled.state import random_states, set_random_states
+from unfooled.team import Team
+from unfooled.training.adversarial import Adversarial, FreeTraining
+from unfooled.training.recipes import Recipe
+
+
+class Trainer:
+    """A step is one batch. In a team each process takes its share of the batch, and the gradients are averaged."""
+
+    def __init__(self, net: nn.Module, split: Split, recipe: Recipe, mixed_precision: bool, team: Team) -> None:
+        self.net, self.split, self.recipe, self.mixed_precision, self.team = net, split, recipe, mixed_precision, team
+        self.device, self.precision = split.labels.device, precision_of(net)
+        self.batches = -(-len(split) // recipe.batch_size)
+        if team.size > 1 and len(split) // self.batches < 2 * team.size:
+            raise InputError(f"{team.size} processes share each batch, so it needs at least {2 * team.size} images.")
+        self.step, self.steps = 0, recipe.steps or recipe.epochs * self.batches
+        self.optimizer = recipe.build_optimizer(net.parameters())
+        self.order: tuple[Tensor, ...] = ()
+        self.losses: list[Tensor] = []  # of this epoch
+        self.carry: dict[str, Tensor] = {}
+        if team.size > 1:
+            net.load_state_dict(team.share({name: tensor.cpu() for name, tensor in net.state_dict().items()}))
+        norms = [module for module in net.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
+        self.statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
+        self.live = [*(p.detach() for p in net.parameters() if p.requires_grad), *self.statistics]
+        self.average = [tensor.clone() for tensor in self.live] if recipe.average else []
+
+    @property
+    def epoch_is_over(self) -> bool:
+        """The last epoch may be a partial one."""
+        return self.step % self.batches == 0 or self.step == self.steps
+
+    def advance(self) -> None:
+        if self.step % self.batches == 0:
+            # Batches of nearly equal size: a last one of a single image would upset batch norm.
+            order = self.team.share(torch.randperm(len(self.split), device=self.device).cpu()).to(self.device)
+            self.order, self.losses = order.tensor_split(self.batches), []
+            self.net.train()
+        batch = self.order[self.step % self.batches]
+        rows = batch[self.team.rank :: self.team.size]
+        images = to_float(self.recipe.augmentation(self.split.pixels[rows])).to(self.precision)
+        if self.recipe.smoothed:
+            images = pick(torch.rand(len(rows), device=self.device) < 0.5, median(images), images)
+        self.optimizer.param_groups[0]["lr"] = self.recipe.rate(self.step / self.steps)
+        losses = self._losses(images, self.split.labels[rows])
+        while True:
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
+                loss = next(losses, None)
+            if loss is None:
+                break
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.losses.append(loss.detach().float())
+            if self.team.size > 1:
+                gradients = [p.grad for p in self.net.parameters() if p.grad is not None]
+                self.team.average([*gradients, *self.statistics, self.losses[-1]], len(rows) / len(batch))
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        if self.average:  # a mean over about the last twentieth of the steps so far
+            torch._foreach_lerp_(self.average, self.live, 20 / (19 + self.step))
+
+    def _losses(self, images: Tensor, labels: Tensor) -> Iterator[Tensor]:
+        objective = self.recipe.objective
+        if isinstance(objective, Adversarial) and self.step + 1 < self.recipe.ramp * self.steps:
+            objective = objective.scaled((self.step + 1) / (self.recipe.ramp * self.steps))
+        if isinstance(objective, FreeTraining):
+            yield from objective.replay(self.net, images, labels, self.carry)
+        else:
+            yield objective(self.net, images, labels)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Give the network its averaged weights for a while, if there are any."""
+        own = [tensor.clone() for tensor in self.live] if self.average else []
+        for tensor, average in zip(self.live, self.average, strict=False):
+            tensor.copy_(average)
+        yield
+        for tensor, before in zip(self.live, own, strict=False):
+            tensor.copy_(before)
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and plain values alone, from which `restore` goes on as if there had been no break."""
+        own = random_states(self.device), {name: tensor.cpu() for name, tensor in self.carry.items()}
+        return {
+            "step": self.step,
+            "order": torch.cat(self.order) if self.order else torch.empty(0),
+            "losses": [float(loss) for loss in self.losses],
+            "net": self.net.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "average": self.average,
+            "processes": self.team.gather(own),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self.order = state["step"], state["order"].to(self.device).tensor_split(self.batches)
+        self.losses = list(torch.tensor(state["losses"], device=self.device))
+        self.net.load_state_dict(state["net"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.average = [tensor.to(self.device) for tensor in state["average"]]
+        chance, carry = state["processes"][self.team.rank]
+        self.carry = {name: tensor.to(self.device) for name, tensor in carry.items()}
+        set_random_states(chance, self.device)
+        self.net.train()
