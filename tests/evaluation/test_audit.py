@@ -129,9 +129,11 @@ def test_a_coin_scores_one_half_at_every_effort(level):
 
 
 def test_randomness_that_shows_only_near_the_boundary_is_found():
+    own = torch.Generator().manual_seed(0)  # a draw from the global one would give it away at once
+
     def wavering(x):
         lead = x.mean((1, 2, 3)) - 0.5
-        lead = torch.where(lead < 0.02, lead + torch.randn_like(lead), lead)
+        lead = torch.where(lead < 0.02, lead + torch.randn(len(x), generator=own), lead)
         return torch.stack([lead, -lead], 1)
 
     report = uf.audit(Lambda(wavering), torch.full((200, 1, 4, 4), 0.6), [0] * 200, uf.Linf(0.1))
@@ -167,3 +169,35 @@ def test_it_is_as_strong_as_autoattack_on_published_models(reference, name, norm
     report = uf.audit(*reference_case(reference, name, case["images"], DEVICE), NORMS[norm](case["eps"]))
     assert report.robust.sum() <= (case["robust"] / 2 if norm == "l2" else case["robust"] + case["images"] / 500)
     assert report.findings == []
+
+
+def test_two_attacks_that_each_break_a_different_half_leave_nothing():
+    def by_row(row):
+        return Lambda(lambda x: torch.stack([x[:, 0, row, 0] - 0.5, 0.5 - x[:, 0, row, 0]], 1))
+
+    def whole(x):  # the lower of two pixels decides, and no gradient says which
+        lead = torch.tensor(x.detach()[:, 0, :2, 0].amin(1).tolist()) - 0.5
+        return torch.stack([lead, -lead], 1).sign().to(x)
+
+    x, y = torch.full((20, 1, 4, 4), 0.9, device=DEVICE), [0] * 20
+    x[:10, 0, 0, 0] = x[10:, 0, 1, 0] = 0.55
+    (model := Lambda(whole)).attack_views = lambda: {"first": by_row(0), "second": by_row(1)}
+    halves = [uf.attacks.FGSM()(model, x, y, uf.Linf(0.1), via=view).success for view in model.attack_views().values()]
+    assert [int(half.sum()) for half in halves] == [10, 10]
+    report = uf.audit(model, x, y, uf.Linf(0.1))
+    assert report.robust_accuracy == 0
+    assert [sum(s.breaks for s in report.stages if s.name.endswith(view)) for view in ("first", "second")] == [10, 10]
+
+
+def test_the_cost_does_not_grow_with_the_number_of_classes():
+    reports = [uf.audit(net, *labelled(net, 100), uf.Linf(0.002)) for net in map(small_cnn, (10, 1000))]
+    few, many = ((report.forward_passes + report.backward_passes) / report.robust.sum() for report in reports)
+    assert many < 3 * few
+
+
+def test_a_random_models_saved_examples_score_as_reported(tmp_path):
+    net = small_cnn()
+    model, (x, y) = Lambda(lambda x, net: net(x + 0.03 * torch.randn_like(x)), net), labelled(net, 70)
+    report = uf.audit(model, x, y, THREAT, out=tmp_path)
+    again = [uf.predict(model, uf.Report.load(tmp_path).examples, seed=seed).argmax(1) == y for seed in range(32)]
+    assert torch.stack(again).float().mean().item() == pytest.approx(report.robust_accuracy, abs=0.02)

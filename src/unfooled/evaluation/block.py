@@ -22,6 +22,9 @@ class Notes(BaseModel):
     findings: list[Finding] = []
     late_breaks: float = 0  # in the last rounds, if the effort ran out before they stopped
     complete: bool = True
+    interrupted: bool = False
+    turned_out_random: bool = False  # the examples scored differently the second time
+    batch_size: int | None = None  # if the device ran out of memory
     forward: int = 0
     backward: int = 0
 
@@ -34,19 +37,19 @@ class Outcome:
     notes: Notes
 
 
-class TurnedOutRandomError(Exception):
-    """The examples scored differently the second time."""
-
-
 @dataclass(frozen=True)
 class BlockAudit:
-    """`threats` go from the largest radius to the smallest. `fast` is the tuned copy of `real`."""
+    """`threats` go from the largest radius to the smallest. `fast` is the tuned copy of `real`.
+
+    If `interruptible`, Ctrl-C ends the attacks as a time limit would, and what they have found is still scored.
+    """
 
     real: View
     fast: View
     plan: Plan
     effort: Effort
     threats: list[Threat]
+    interruptible: bool = False
 
     @property
     def draws(self) -> int:
@@ -67,7 +70,7 @@ class BlockAudit:
         for threat in self.threats[1:]:
             # An image that stood a larger radius stands this one too. The others start from their last example.
             index, right = where((robust[-1] < 1) & (clean > 0)), torch.minimum(robust[-1], clean)
-            if len(index):
+            if len(index) and not notes.turned_out_random:
                 smaller = self._judge(images[index], labels[index], threat)
                 smaller.offer_clean(smaller.everyone)
                 smaller.offer(smaller.everyone, examples[index])
@@ -75,6 +78,7 @@ class BlockAudit:
                 right[index], examples = 1 - smaller.fooled, examples.index_copy(0, index, smaller.examples)
             robust.append(right)
         notes.stages = ledger.stages
+        notes.batch_size = self.real.fitting_size if self.real.fitting_size < self.real.batch_size else None
         notes.forward, notes.backward = (
             self.real.passes.forward - before.forward,
             self.real.passes.backward - before.backward,
@@ -95,29 +99,38 @@ class BlockAudit:
         self, judge: Judge, ledger: Ledger, notes: Notes, clean_gap: Tensor, generator: torch.Generator, deadline: float
     ) -> None:
         job = Job(judge, self.fast.showing(self.fast.model, exact=not self.plan.random), generator, deadline=deadline)
-        if judge.threat.eps > 0:
-            late = 0.0
-            for name, view in self.plan.views.items():
-                if not (judge.broken.all() or job.expired()):
-                    suffix = "" if name == OWN else f", through {name}"
-                    late = Triage(replace(job, view=view), self.effort, ledger, suffix).run()
-            notes.late_breaks += late if judge.threat == self.threats[0] else 0
-            doubted = self.plan.doubted
-            if not (doubted or job.expired()) and (finding := blind.check(job, ledger, clean_gap)):
-                notes.findings.append(finding)
-                doubted = True
-            if doubted and not job.expired():
-                blind.fall_back(job, self.effort, ledger, decisions_only=self.plan.decisions_only)
-            notes.complete &= not job.expired()
-        self._score_again(judge)
+        try:
+            if judge.threat.eps > 0 and not notes.interrupted:
+                self._search(job, ledger, notes, clean_gap)
+        except KeyboardInterrupt:
+            if not self.interruptible:
+                raise
+            notes.interrupted, notes.complete = True, False
+        notes.turned_out_random |= not self._score_again(judge, check=not notes.interrupted)
 
-    def _score_again(self, judge: Judge) -> None:
-        """Randomness may show only near the boundary, which is where the examples now are."""
+    def _search(self, job: Job, ledger: Ledger, notes: Notes, clean_gap: Tensor) -> None:
+        late = 0.0
+        for name, view in self.plan.views.items():
+            if not (job.judge.broken.all() or job.expired()):
+                suffix = "" if name == OWN else f", through {name}"
+                late = Triage(replace(job, view=view), self.effort, ledger, suffix).run()
+        notes.late_breaks += late if job.judge.threat == self.threats[0] else 0
+        doubted = self.plan.doubted
+        if not (doubted or job.expired()) and (finding := blind.check(job, ledger, clean_gap)):
+            notes.findings.append(finding)
+            doubted = True
+        if doubted and not job.expired():
+            blind.fall_back(job, self.effort, ledger, decisions_only=self.plan.decisions_only)
+        notes.complete &= not job.expired()
+
+    def _score_again(self, judge: Judge, *, check: bool) -> bool:
+        """Return False if that shows randomness, which may appear only near the boundary, as the examples are."""
         fooled, gap, answers = judge.verdict(judge.examples, judge.classes, self.draws)
-        if not self.plan.random and (probes.differ(gap, judge.cost) | (fooled != judge.fooled)).any():
+        if check and not self.plan.random and (probes.differ(gap, judge.cost) | (fooled != judge.fooled)).any():
             # Another batch size can move a value across a step, so only the very same batches prove randomness.
             again, gap_again, _ = judge.verdict(judge.examples, judge.classes)
             third, _, _ = judge.verdict(judge.examples, judge.classes)
             if (probes.differ(gap, gap_again) | (fooled != again) | (fooled != third)).any():
-                raise TurnedOutRandomError
+                return False
         judge.fooled, judge.predictions = fooled, answers
+        return True

@@ -7,6 +7,7 @@ from itertools import combinations
 from unfooled.errors import InputError
 from unfooled.evaluation.record import Report
 from unfooled.evaluation.statistics import accuracy, paired_test
+from unfooled.storage import as_floats, pieces
 
 
 @dataclass(frozen=True)
@@ -43,5 +44,6 @@ def compare(*reports: Report) -> Comparison:
 
 def _places(report: Report) -> dict[tuple[int, int], int]:
     # 16 bits a pixel, since two ways of dividing by 255 can differ in the last bit of a float.
-    pixels = ((image * 65535).round().int().cpu().numpy().tobytes() for image in report.images)
+    levels = ((as_floats(piece).float() * 65535).round().int().cpu().numpy() for piece in pieces(report.rows("images")))
+    pixels = (image.tobytes() for piece in levels for image in piece)
     return {key: place for place, key in enumerate(zip(map(hash, pixels), report.labels.tolist(), strict=True))}

@@ -17,6 +17,7 @@ from unfooled.evaluation.effort import Effort
 from unfooled.evaluation.probes import Slope
 from unfooled.evaluation.record import Finding
 from unfooled.evaluation.tracing import Traced
+from unfooled.state import random_states
 from unfooled.threats import Linf, Threat
 
 PROBED, CONTESTED = 16, 64  # images that the probes use, and that the views compete on
@@ -24,6 +25,10 @@ MISMATCH = 0.3  # true gradients of ReLU networks stay under 0.1
 SATURATED = 50  # at such a margin, cross-entropy's gradient has underflowed long before
 OWN, RECOVERED = "the model's own gradient", "the recovered gradient"
 EARLIER = "the scores before their last steps"
+OFFERED = "the view "  # and then its name in attack_views()
+ALIKE = 0.99  # the cosine above which two gradients count as one
+
+Candidates = dict[str, tuple[View, Slope]]
 
 
 @dataclass
@@ -66,20 +71,23 @@ class Diagnosis:
     def run(self, *, random: bool = False) -> Plan:
         """`random` says that the model is known to be so, although these images may not show it."""
         plan, few = self.plan, self.images[:PROBED]
-        varying = probes.differ(first := self.real.scores(few), self.real.scores(few))
-        plan.random = random or bool(varying.any())
+        first, state = self.real.scores(few), random_states(few.device)
+        varying = probes.differ(first, self.real.scores(few))
+        drawing = state != random_states(few.device)  # its draws may change the scores only near the boundary
+        plan.random = random or drawing or bool(varying.any())
         if varying.any():
             evidence = f"two runs gave different scores on {int(varying.sum())} of {len(varying)} images"
             plan.findings.append(randomness(evidence, self.effort))
+        elif drawing:
+            plan.findings.append(randomness("it draws random numbers each time it runs", self.effort))
         elif len(few) >= 4:
             self._check_company(few[: len(few) // 2], first[: len(few) // 2])
         self._check_scores()
         own = Slope.of(self.real, *self.probe)
         self._check_gradient(own)
         candidates = self._candidates(own)
-        plan.views = (
-            self._choose(candidates) if len(candidates) > 1 else {n: view for n, (view, _) in candidates.items()}
-        )
+        contest = len(candidates) > 1 and not all(name.startswith(OFFERED) for name in candidates)
+        plan.views = self._choose(candidates) if contest else {name: view for name, (view, _) in candidates.items()}
         self._check_unbounded()
         self._conclude(candidates)
         return plan
@@ -131,45 +139,54 @@ class Diagnosis:
                 f"The gradient disagrees with finite differences, by {error:.0%} at the median."
             )
 
-    def _candidates(self, own: Slope) -> dict[str, tuple[View, Slope]]:
-        """The views that have a gradient and differ from each other, the most promising first."""
-        traced, show = Traced(self.model, mend=own.not_finite > 0), partial(self.real.showing, exact=False)
+    def _recover(self, own: Slope) -> tuple[Traced, Slope]:
+        """Trace the model, and note what hid its gradient, if tracing finds another."""
+        traced = Traced(self.model, mend=own.not_finite > 0)
         recovered = Slope.of(self.real.showing(traced), *self.probe)
-        self.causes = list(traced.causes) if own.likeness(recovered) < 0.99 else []
-        if own.likeness(recovered) < 0.99 and recovered.zero <= 0.5:
+        likeness = own.likeness(recovered)
+        self.causes = list(traced.causes) if likeness < ALIKE else []
+        if likeness < ALIKE and recovered.zero <= 0.5:
             self.causes = _custom_backward(self.real, self.probe[0]) or self.causes
             if not any(code.endswith("gradient") for code in self.obstacles):
-                likeness = (
-                    f"its mean cosine with the gradient found by tracing the model is {own.likeness(recovered):.2f}"
+                self.obstacles["false-gradient"] = (
+                    "The gradient is not the one that matters: "
+                    f"its mean cosine with the gradient found by tracing the model is {likeness:.2f}."
                 )
-                self.obstacles["false-gradient"] = f"The gradient is not the one that matters: {likeness}."
-        found = {}
+        return traced, recovered
+
+    def _candidates(self, own: Slope) -> Candidates:
+        """The views that have a gradient and differ from each other, the most promising first."""
+        traced, recovered = self._recover(own)
+        found: Candidates = {}
+
+        def add(name: str, model: views.Function, *, exact: bool = False) -> None:
+            view = self.real.showing(model, exact=exact)
+            found[name] = view, Slope.of(view, *self.probe)
+
+        for name, offered in views.offered(self.model):
+            add(OFFERED + name, offered)
         if (tap := self._tap(traced)) is not None:
-            found[EARLIER] = show(Traced(self.model, tap=tap, mend=traced.mend))
+            add(EARLIER, Traced(self.model, tap=tap, mend=traced.mend))
         elif "probabilities" in self.obstacles:
-            found["the logarithm of the scores"] = show(
-                partial(views.logarithm, traced if self.causes else self.fast.model)
-            )
-        found |= {f"the view {name}": show(view) for name, view in views.offered(self.model)}
-        slopes = {name: Slope.of(view, *self.probe) for name, view in found.items()}
-        slopes |= (
-            {OWN: own, RECOVERED: recovered} if own.likeness(recovered) >= 0.99 else {RECOVERED: recovered, OWN: own}
-        )
-        found |= {OWN: self.fast, RECOVERED: self.real.showing(traced)}
+            add("the logarithm of the scores", partial(views.logarithm, traced if self.causes else self.fast.model))
+        both = {OWN: (self.fast, own), RECOVERED: (self.real.showing(traced), recovered)}
+        found |= both if own.likeness(recovered) >= ALIKE else dict(reversed(both.items()))
         if self.obstacles or self.plan.random:
-            more = {name: show(part) for name, part in views.parts(self.model, self.real, self.images)}
-            if "false-gradient" in self.obstacles:
-                more["the mean gradient nearby"] = self.real.showing(partial(views.jittered, self.model, self.threat))
-            found |= more
-            slopes |= {name: Slope.of(view, *self.probe) for name, view in more.items()}
-        distinct: dict[str, tuple[View, Slope]] = {}
-        for name, slope in slopes.items():
+            for name, part in views.parts(self.model, self.real, self.images):
+                add(name, part)
+        if "false-gradient" in self.obstacles:
+            add("the mean gradient nearby", partial(views.jittered, self.model, self.threat), exact=True)
+        return self._distinct(found)
+
+    def _distinct(self, found: Candidates) -> Candidates:
+        distinct: Candidates = {}
+        for name, (view, slope) in found.items():
             fits = slope.scores is not None and slope.scores.shape[1] == self.scores.shape[1]
             # A gradient of zero is still worth having: smoothing may find a slope behind it.
             usable = fits and (slope.zero < 1 or (name == OWN and not self.causes and not self.plan.decisions_only))
-            if usable and (name.startswith("the view") or all(slope.likeness(s) < 0.99 for _, s in distinct.values())):
-                distinct[name] = self._averaged(found[name]), slope
-            elif name.startswith("the view"):
+            if usable and (name.startswith(OFFERED) or all(slope.likeness(s) < ALIKE for _, s in distinct.values())):
+                distinct[name] = self._averaged(view), slope
+            elif name.startswith(OFFERED):
                 message = f"Attacks could not use {name} from attack_views(): {slope.failure or 'it has no gradient'}"
                 self.plan.findings.append(Finding(code="unusable-view", message=message, resolved=False))
         return distinct
@@ -185,7 +202,7 @@ class Diagnosis:
 
     def _tap(self, traced: Traced) -> int | None:
         """The first tensor that already decides as the scores do, unless the scores are just that tensor rescaled."""
-        x = self.images[: min(PROBED, self.real.batch_size)].to(self.real.precision or self.images.dtype)
+        x = self.images[: min(PROBED, self.real.fitting_size)].to(self.real.precision or self.images.dtype)
         try:
             scores, earlier = traced.all_scores(x.clone().requires_grad_().clone())
         except Exception:  # the model does something that can't be traced
@@ -208,14 +225,14 @@ class Diagnosis:
         search(Aimed(job, course), rows)
         return judge
 
-    def _choose(self, candidates: dict[str, tuple[View, Slope]]) -> dict[str, View]:
+    def _choose(self, candidates: Candidates) -> dict[str, View]:
         """Let the views compete. Keep the first, the most repaired; the two best; and all that were offered."""
         results = {}
         for name, (view, _) in candidates.items():
             judge = self._trial(view, CONTESTED, self.threat, Course(8, 1.5, 0.2))
             results[name] = -round(float(judge.fooled.sum())), float(judge.cost.nan_to_num(0, 0, 0).mean())
         ranked, first = sorted(results, key=results.__getitem__), next(iter(candidates))
-        return {n: candidates[n][0] for n in ranked if n in ranked[:2] or n == first or n.startswith("the view")}
+        return {n: candidates[n][0] for n in ranked if n in ranked[:2] or n == first or n.startswith(OFFERED)}
 
     def _check_unbounded(self) -> None:
         """With every image within reach, an attack that works leaves none standing."""
@@ -235,7 +252,7 @@ class Diagnosis:
             )
             self.plan.findings.append(Finding(code="unbounded-fails", message=message, resolved=False))
 
-    def _conclude(self, candidates: dict[str, tuple[View, Slope]]) -> None:
+    def _conclude(self, candidates: Candidates) -> None:
         plan = self.plan
         names = list(plan.views)
         repaired = any(name != OWN and "nearby" not in name for name in candidates)

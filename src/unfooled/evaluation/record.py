@@ -1,17 +1,28 @@
 """The report: the typed, versioned record that the table, the page and the comparison all read."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import safetensors.torch
+import safetensors
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, computed_field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    computed_field,
+    model_validator,
+)
 from torch import Tensor
 
 from unfooled.errors import InputError
 from unfooled.evaluation import statistics
 from unfooled.files import PathLike, write_atomically
 from unfooled.records import Versioned
+from unfooled.storage import Rows, as_floats, open_images, write_images
 from unfooled.threats import NORMS, Threat
 
 RECORD, EXAMPLES, RUN = "report.json", "examples.safetensors", "run.json"
@@ -74,6 +85,7 @@ class Report(Versioned):
     model_name: str
     data_name: str | None = None
     class_names: list[str] | None = None
+    image_names: list[str] | None = Field(default=None, repr=False)
     effort: str
     seed: int
     draws: int
@@ -85,8 +97,8 @@ class Report(Versioned):
     robust: Shares = Field(repr=False)
     clean_predictions: Classes = Field(repr=False)
     predictions: Classes = Field(repr=False)
-    images: Tensor = Field(default=torch.empty(0), exclude=True, repr=False)
-    examples: Tensor = Field(default=torch.empty(0), exclude=True, repr=False)
+    _pictures: dict[str, Rows] = PrivateAttr(default_factory=dict)
+    _device: torch.device = PrivateAttr(default=torch.device("cpu"))
 
     @model_validator(mode="after")
     def _one_entry_per_image(self) -> Self:
@@ -106,6 +118,42 @@ class Report(Versioned):
     def threat(self) -> Threat:
         return NORMS[self.norm](self.radius)
 
+    @property
+    def images(self) -> Tensor:
+        """The clean images. Those of a report with a folder are read when they are first asked for."""
+        return self._whole("images")
+
+    @property
+    def examples(self) -> Tensor:
+        """The strongest example found for each image. They too stay on disk until they are asked for."""
+        return self._whole("examples")
+
+    def _whole(self, name: str) -> Tensor:
+        self._pictures[name] = whole = as_floats(self.rows(name)[:]).to(self._device)
+        return whole
+
+    def rows(self, name: str) -> Rows:
+        """`images` or `examples`, to be sliced without reading the rest. Images that were given as bytes still are."""
+        if name not in self._pictures:
+            raise InputError(f"This report has no {name}: under torchrun, only the first process's has. Load it.")
+        return self._pictures[name]
+
+    def attach(self, pictures: Mapping[str, Rows]) -> None:
+        self._pictures = dict(pictures)
+
+    def attach_file(self, folder: Path) -> None:
+        try:
+            self.attach(open_images(folder / EXAMPLES, ("images", "examples")))
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise InputError(f"{folder / EXAMPLES} is missing or damaged ({error}).") from error
+        if {len(rows) for rows in self._pictures.values()} != {len(self.labels)}:
+            raise InputError(f"{folder / EXAMPLES} belongs to another report than {folder / RECORD}.")
+
+    def to(self, device: torch.device) -> Self:
+        """Have `images` and `examples` on `device`."""
+        self._device = device
+        return self
+
     def save(self, folder: PathLike) -> None:
         """Write `report.json` and `examples.safetensors` into `folder`. They replace a report, and nothing else."""
         folder = Path(folder)
@@ -113,8 +161,7 @@ class Report(Versioned):
             Report.parse((folder / RECORD).read_bytes(), folder / RECORD)
         elif (folder / EXAMPLES).exists() and not (folder / RUN).exists():
             raise InputError(f"{folder / EXAMPLES} belongs to something else. Choose another folder.")
-        tensors = {"images": self.images.cpu().contiguous(), "examples": self.examples.cpu().contiguous()}
-        write_atomically(folder / EXAMPLES, safetensors.torch.save(tensors))
+        write_images(folder / EXAMPLES, {name: self.rows(name) for name in ("images", "examples")})
         write_atomically(folder / RECORD, self.model_dump_json().encode())
 
     @classmethod
@@ -124,9 +171,5 @@ class Report(Versioned):
         if not path.is_file():
             raise InputError(f"There is no {RECORD} in {folder}.")
         report = cls.parse(path.read_bytes(), path)
-        try:
-            tensors = safetensors.torch.load(path.with_name(EXAMPLES).read_bytes())
-            report.images, report.examples = tensors["images"], tensors["examples"]
-        except (OSError, KeyError, safetensors.SafetensorError) as error:
-            raise InputError(f"{path.with_name(EXAMPLES)} is missing or damaged ({error}).") from error
+        report.attach_file(path.parent)
         return report

@@ -45,7 +45,9 @@ def audit_page(report: Report, model: nn.Module | None = None) -> str:
     glimpses = None
     if isinstance(model, RecurrentAttention):
         shown = [each.number for each in gallery.report_exhibits(report, 5)]
-        glimpses = glimpse_paths(model, report.images[shown], report.examples[shown])
+        glimpses = glimpse_paths(
+            model, *(gallery.chosen_rows(report.rows(name), shown) for name in ("images", "examples"))
+        )
     classes = []
     for index in report.labels.unique().tolist():
         members = report.labels == index
@@ -64,10 +66,11 @@ def attack_page(
     clean_predictions: Tensor,
     class_names: Sequence[str] | None = None,
     more: Sequence[Sequence[str]] = (),
+    image_names: Sequence[str] | None = None,
 ) -> str:
     """`more` adds rows to the page's table."""
     answers = labels, clean_predictions, result.predictions
-    shown = gallery.exhibits(images, result.examples, answers, result.success, class_names, 12)
+    shown = gallery.exhibits(images, result.examples, answers, result.success, class_names, 12, image_names)
     rows = [*wording.attack_rows(result, threat), *more]
     return render("attack.html", title=title, result=result, threat=threat, rows=rows, shown=shown)
 

@@ -1,0 +1,141 @@
+"""An audit's work: diagnose the model, then attack the images block by block, each process taking one in turn."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.attacks.base import block_size
+from unfooled.attacks.view import View
+from unfooled.evaluation.block import BlockAudit, Notes, Outcome
+from unfooled.evaluation.diagnosis import CONTESTED, Diagnosis, randomness
+from unfooled.evaluation.effort import Effort
+from unfooled.evaluation.record import Finding, Stage
+from unfooled.evaluation.resuming import Folder
+from unfooled.progress import bar
+from unfooled.state import derive_seed, seeded
+from unfooled.storage import Rows, Shelf, as_floats
+from unfooled.team import Team
+from unfooled.threats import Threat
+
+
+@dataclass
+class Work:
+    """`found` and `examples` hold the first `done` images' results. With a folder, only the leader has examples."""
+
+    model: nn.Module
+    real: View
+    fast: View
+    x: Rows
+    y: Tensor
+    sample: Tensor  # on the device, and of the type, that the work is done in
+    threats: list[Threat]
+    effort: Effort
+    seed: int
+    deadline: float
+    team: Team
+    folder: Folder | None = None
+    done: int = 0
+    draws: int = 1
+    found: dict[str, Tensor] = field(default_factory=dict)
+    examples: Rows | None = None
+    _notes: list[Notes] = field(default_factory=list)
+
+    @property
+    def block_size(self) -> int:
+        """It must not depend on the number of processes, or the result would."""
+        return min(2 * block_size(self.sample), 1000)
+
+    def run(self, progress: bool) -> None:
+        if self.folder is None:
+            self.examples = torch.empty(self.x.shape, dtype=self.sample.dtype)
+        elif self.team.leads:
+            self.examples = Shelf.empty(self.folder.path, self.sample)
+        with bar("Auditing", len(self.x), progress) as update:
+            if not self._attempt(update, random=self.folder is not None and self.folder.run.random):
+                if self.folder:
+                    self.folder.start_over_as_random()
+                self._attempt(update, random=True)
+
+    def _read(self, block: slice) -> tuple[Tensor, Tensor]:
+        return as_floats(self.x[block]).to(self.sample), self.y[block].to(self.sample.device)
+
+    def _diagnose(self, random: bool) -> BlockAudit:
+        with seeded(derive_seed("diagnosis", self.seed), self.sample.device):
+            pilot = self._read(slice(CONTESTED))
+            plan = Diagnosis(self.model, self.real, self.fast, *pilot, self.threats[0], self.effort).run(random=random)
+        if random and not any(finding.code == "random" for finding in plan.findings):
+            plan.findings.insert(0, randomness("its examples scored differently when they were run again", self.effort))
+        passes = self.real.passes
+        stage = Stage(name="diagnosis", passes=passes.total, breaks=0)
+        self._notes = [Notes(stages=[stage], findings=plan.findings, forward=passes.forward, backward=passes.backward)]
+        interruptible = self.folder is not None and self.team.size == 1
+        return BlockAudit(self.real, self.fast, plan, self.effort, self.threats, interruptible)
+
+    def _attempt(self, update: Callable[..., None], *, random: bool) -> bool:
+        """Go through all the blocks. Return False as soon as one shows the model to be random after all."""
+        self.done = 0
+        auditor, team = self._diagnose(random), self.team
+        self.draws, numbers = auditor.draws, range(-(-len(self.x) // self.block_size))
+        for start in numbers[:: team.size]:
+            turn = numbers[start : start + team.size]
+            outcomes = {number: stored for number in turn if self.folder and (stored := self.folder.load(number))}
+            wanted = [number for number in turn if number not in outcomes]
+            fresh = team.gather({n: self._block(auditor, n) for n in wanted[team.rank :: team.size]})
+            outcomes |= {number: outcome for each in fresh for number, outcome in each.items()}
+            if any(outcome.notes.turned_out_random for outcome in outcomes.values()):
+                return False
+            for number in turn:
+                if self.folder and number in wanted and outcomes[number].notes.complete:
+                    self.folder.save(number, outcomes[number])
+                self._add(outcomes.pop(number))
+            del fresh  # so that the next block does not run with this one's examples still in memory
+            update(completed=self.done)
+        return True
+
+    def _block(self, auditor: BlockAudit, number: int) -> Outcome:
+        start, device = number * self.block_size, self.sample.device
+        x, y = self._read(slice(start, start + self.block_size))
+        # Each block gets its share of the time that is left, so that a limit leaves no image untouched.
+        now, share = time.monotonic(), min(1, self.team.size * len(x) / (len(self.x) - self.done))
+        generator = torch.Generator(device).manual_seed(derive_seed("attack", self.seed, number))
+        with seeded(derive_seed("model", self.seed, number), device):
+            return auditor.run(x, y, generator, now + (self.deadline - now) * share)
+
+    def _add(self, outcome: Outcome) -> None:
+        block = slice(self.done, self.done + len(outcome.tensors["clean"]))
+        for name, tensor in outcome.tensors.items():
+            if name != "examples":
+                if name not in self.found:
+                    self.found[name] = tensor.new_empty(len(self.x), *tensor.shape[1:])
+                self.found[name][block] = tensor
+            elif self.examples is not None:
+                self.examples[block] = tensor
+        self._notes.append(outcome.notes)
+        self.done = block.stop
+        if outcome.notes.interrupted:
+            raise KeyboardInterrupt
+
+    def notes(self) -> Notes:
+        """The blocks' notes as one. The first turns of an attack in all blocks make one stage, and so do its second."""
+        stages: dict[tuple[str, int], Stage] = {}
+        findings: dict[str, Finding] = {}
+        for each in self._notes:
+            turns = Counter[str]()
+            for stage in each.stages:
+                turns[stage.name] += 1
+                total = stages.setdefault((stage.name, turns[stage.name]), Stage(name=stage.name, passes=0, breaks=0))
+                total.passes, total.breaks = total.passes + stage.passes, total.breaks + stage.breaks
+            for finding in each.findings:
+                findings.setdefault(finding.code, finding)
+        return Notes(
+            stages=list(stages.values()),
+            findings=list(findings.values()),
+            late_breaks=sum(each.late_breaks for each in self._notes),
+            complete=all(each.complete for each in self._notes),
+            forward=sum(each.forward for each in self._notes),
+            backward=sum(each.backward for each in self._notes),
+        )
