@@ -1,0 +1,56 @@
+"""The shape that image files are brought to, for a model that may not say what it takes."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import nn
+
+from unfooled.data.collection import Images, Shape
+from unfooled.errors import InputError, require_count
+from unfooled.prediction import predict
+
+LARGEST_SIDE = 4096
+TRAINING_SIDE, LARGEST_KEPT = 64, 128  # for a new network: the side that images get, unless all have one this small
+Size = int | tuple[int, int] | None
+
+
+def shape_of(model: object) -> Shape | None:
+    shape = getattr(model, "shape", None)
+    return (shape[0], shape[1], shape[2]) if isinstance(shape, tuple | list) and len(shape) == 3 else None
+
+
+def crop_of(model: object) -> float:
+    return crop if isinstance(crop := getattr(model, "crop", None), float) else 1.0
+
+
+def shape_for(sources: Iterable[Images], model: nn.Module | None, size: Size) -> Shape:
+    """The model's shape, if it has one, or else what `size` and the images themselves say."""
+    sides = (size, size) if isinstance(size, int) else size
+    for side in sides or ():
+        require_count("size", side, 4, most=LARGEST_SIDE)
+    if (own := shape_of(model)) is not None:
+        return own[0], *(sides or own[1:])
+    shapes: set[Shape] = set()
+    for shape in chain.from_iterable(each.shapes() for each in sources):
+        shapes.add(shape)
+        if shape[0] == 3 and (sides or len({each[1:] for each in shapes}) > 1):
+            break  # the others can't change the outcome
+    found = sorted({shape[1:] for shape in shapes})
+    if not sides and model is None and (len(found) > 1 or max(found[0]) > LARGEST_KEPT):
+        sides = TRAINING_SIDE, TRAINING_SIDE
+    if not sides and (len(found) > 1 or max(found[0]) > 1024):
+        sizes = " and ".join(f"{width} × {height}" for height, width in found[:2])
+        raise InputError(f"The images are {sizes}, and the model does not say what it takes. Give its --size.")
+    return max(shape[0] for shape in shapes), *(sides or found[0])
+
+
+def probe(model: nn.Module, shape: Shape) -> tuple[Shape, int]:
+    """The shape, with the channels that the model takes, and its number of classes."""
+    failure = None
+    for channels in shape[:1] if shape_of(model) else dict.fromkeys((shape[0], 3, 1)):
+        try:
+            return (channels, *shape[1:]), predict(model, torch.zeros(2, channels, *shape[1:]), seed=0).shape[1]
+        except InputError as error:
+            failure = failure or error
+    raise InputError(f"{failure} If the model takes another size, give it with --size.")
