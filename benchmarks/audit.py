@@ -14,22 +14,13 @@ from itertools import starmap
 from statistics import geometric_mean
 from typing import Any
 
-from common import Counted, hardware, measure, parser, reference_case
+from common import Counted, hardware, header, measure, parser, reference_case, row
 from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.threats import NORMS
 
 SEEDS = (0, 1, 2)
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*names: str) -> None:
-    row(*names)
-    row(*["---"] * len(names))
 
 
 def strength(cases: list[dict[str, Any]], args: argparse.Namespace) -> None:

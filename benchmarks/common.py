@@ -45,6 +45,15 @@ def hardware(device: str) -> str:
     return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
 
 
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names: str) -> None:
+    row(*names)
+    row(*["---"] * len(names))
+
+
 class Counted(nn.Module):
     """Counts a rival's passes, in images."""
 

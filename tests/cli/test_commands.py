@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 import unfooled as uf
 from unfooled.cli import main
@@ -94,6 +95,15 @@ def test_demo(run, tmp_path):
         ("train --data mnist-5k --out mine.txt", "--overwrite"),
         ("train --data mnist-5k --out mine.txt/net", "mine.txt"),
         ("train --data mnist-5k --model vit --out n", "cnn"),
+        ("train --data mnist-5k --objective trades --out n", "needs a radius"),
+        ("train --data mnist-5k --eps 0.1 --objective n-fgsm --attack-steps 3 --out n", "no --attack-steps"),
+        ("defend NET --data mnist-5k --out mine.txt", "--overwrite"),
+        ("defend NET --data mnist-5k --with magic --out n", "kernel-vote, median"),
+        ("defend NET --data mnist-5k --set layers=top --out n", "features.0"),
+        ("audit NET --data mine.txt --eps 0.1", "needs a column"),
+        ("audit NET --data mnist-5k --eps 0.1 --mean 0.5", "own weights and normalisation"),
+        ("reproduce physics --out n", "bio, kernel-vote, combined"),
+        ("reproduce bio --scale smoke --out .", "holds something else"),
         ("predict NET mine.txt", "mine.txt"),
         ("predict absent mine.txt", "no checkpoint"),
         ("compare . .", "no report.json"),
@@ -116,3 +126,56 @@ def test_attention_from_all_three_commands(run, digits, tmp_path):
     assert [finding.code for finding in uf.Report.load("o").findings] == ["random"]
     assert "Where the network looks" in (tmp_path / "o/report.html").read_text("utf-8")
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("angles.png", "path.png"))
+
+
+@pytest.fixture
+def photographs(digits, tmp_path):
+    """Three of the digits, in folders with names, at several sizes."""
+    for name, label in ("zero", 0), ("one", 1), ("seven", 7):
+        (tmp_path / "own" / name).mkdir(parents=True)
+        for number, image in enumerate(digits.train.pixels[digits.train.labels == label][:60]):
+            side = 28 + number % 3 * 7
+            Image.fromarray(image[0].numpy()).resize((side, side)).save(tmp_path / "own" / name / f"{number}.JPG")
+
+
+def test_train_audit_attack_and_predict_on_a_folder(run, photographs):
+    status, out, _ = run("train --data own --size 16 --eps 0.1 --objective trades --attack-steps 2 --epochs 20 --out n")
+    assert (status, "under PGD" in out, uf.load("n").class_names) == (0, True, ("one", "seven", "zero"))
+    assert run("audit n --data own --eps 0.1 --limit 30 --out a")[0] == 0
+    report = uf.Report.load("a")
+    assert (report.labels.bincount().tolist(), report.image_names[0]) == ([10, 10, 10], "one/0.JPG")
+    assert report.robust_accuracy > 0.6
+    assert "Succeeded on" in run("attack n --data own --eps 0.5 --target Seven --limit 6 --out b")[1]
+    assert run("predict n own/zero/1.JPG")[1].split("\t")[1] == "zero"
+
+
+def test_a_users_own_model_in_every_command(run, photographs, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    layers = "nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(196, 3)"
+    (tmp_path / "mine.py").write_text(f"from torch import nn\ndef net():\n    return nn.Sequential({layers})")
+    assert "--size" in run("audit mine.py:net --data own --eps 0.1")[2]
+    assert "in order: one = 0, seven = 1" in run("audit mine.py:net --data own --size 16 --eps 0.1 --limit 4")[2]
+    assert run("train --model mine.py:net --mean 0.1 --std (0.3,0.3,0.3) --data own --size 16 --out w")[0] == 0
+    assert json.loads(run("audit mine.py:net --weights w --data own --eps 0.01 --json")[1])["clean_accuracy"] > 0.9
+    assert run("defend mine.py:net --weights w --data own --with median --out d")[0] == 0
+    assert run("predict mine.py:net own/zero/1.JPG --weights d")[1].split("\t")[1] == "zero"
+
+
+def test_defend_says_when_there_is_no_gain(run, digits, tmp_path):
+    options = "--eps 0.3 --validation 4 --limit 6 --effort quick --set steps=1 --set layers=features.0,features.2"
+    status, out, _ = run(f"defend NET --data mnist-5k {options} --out v")
+    assert (status, "No gain" in out, "defended" in out) == (0, True, True)
+    assert uf.load("v").transformation.layers == ("features.0", "features.2")
+    (tmp_path / "a.png").write_bytes(png(digits.test.images[1]))
+    assert run("predict v a.png --plot vote.png")[1].startswith("a.png\t1\t")
+    assert (tmp_path / "vote.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ctrl_c_leaves_a_page(run, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("unfooled.evaluation.blind.check", interrupt)
+    status, out, _ = run("audit NET --data mnist-5k --eps 0.05 --limit 50 --out a")
+    assert (status, "interrupted" in out) == (130, True)
+    assert "In doubt" in (tmp_path / "a/report.html").read_text("utf-8")

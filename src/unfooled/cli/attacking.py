@@ -1,6 +1,5 @@
 """`attack`."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,25 +7,16 @@ from typing import Annotated, Any
 import typer
 
 import unfooled as uf
-from unfooled.cli import options
-from unfooled.cli.options import BatchSize, Checkpoint, DataDir, DataName, Device, Limit, Norm, Seed
-from unfooled.errors import InputError, choose
+from unfooled.cli import options, sources
+from unfooled.cli.options import BatchSize, DataDir, DataName, Device, Limit, Norm, Seed
+from unfooled.errors import InputError
 from unfooled.files import claim_folder, write_atomically
 
 NAMES = "fgsm, bim, pgd, apgd, square, deepfool, carlini-wagner, fmn or boundary."
 
 
-def _build(name: str, **given: Any) -> "uf.attacks.Attack":
-    kind = choose("attack", name.lower(), uf.attacks.ATTACKS)
-    settings = {setting: value for setting, value in given.items() if value is not None}
-    known = {field.name for field in dataclasses.fields(kind)}
-    if unknown := [setting for setting in settings if setting not in known]:
-        raise InputError(f"The attack {name} has no --{unknown[0].replace('_', '-')}.")
-    return kind(**settings)
-
-
 def attack(
-    checkpoint: Checkpoint,
+    model: options.Model,
     data: DataName,
     name: Annotated[str, typer.Option("--attack", help=NAMES)] = "pgd",
     norm: Norm = "linf",
@@ -41,8 +31,13 @@ def attack(
     restarts: Annotated[int | None, typer.Option(help="How many random starts to try.")] = None,
     confidence: Annotated[float | None, typer.Option(help="Carlini-Wagner's kappa.")] = None,
     target: Annotated[str | None, typer.Option(help="The name of the class to reach.")] = None,
-    via: Annotated[Path | None, typer.Option(help="A second checkpoint, to transfer the attack from.")] = None,
+    via: Annotated[str | None, typer.Option(help="A second model, to transfer the attack from.")] = None,
     batch_size: BatchSize = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    classes: options.Classes = None,
     data_dir: DataDir = None,
     seed: Seed = 0,
     device: Device = None,
@@ -51,18 +46,22 @@ def attack(
     import safetensors.torch
     import torch
 
-    size = None if step_size is None else options.number("--step-size", step_size)
-    method = _build(name, steps=steps, step_size=size, restarts=restarts, confidence=confidence)
+    from unfooled.data.classes import Matching
+    from unfooled.inputs import as_labelled
+
+    length = None if step_size is None else options.number("--step-size", step_size)
+    method = options.configured(
+        "attack", name, uf.attacks.ATTACKS, steps=steps, step_size=length, restarts=restarts, confidence=confidence
+    )
     threat = method.accept(options.threat(norm, eps))
     if png and not out:
         raise InputError("--png needs --out, the folder to write to.")
-    net = options.network(checkpoint, device)
-    split, names = options.test_split(net, data, data_dir, limit), getattr(net, "class_names", None)
-    images, labels, targets = split.images, split.labels, None
+    net = sources.network(model, device, weights, mean, std)
+    pixels, given, files = sources.Source(data, data_dir, classes, size).test(net, limit)
+    (images, labels), names, targets = as_labelled(pixels, given), getattr(net, "class_names", None), None
     if target is not None:
-        classes = {each: index for index, each in enumerate(names or map(str, range(int(labels.max()) + 1)))}
-        targets = torch.full_like(labels, choose("class", target, classes))
-    source = None if via is None else options.network(via, device)
+        targets = torch.full_like(labels, Matching.of(net, uf.predict(net, images[:1]).shape[1]).find(target))
+    source = None if via is None else sources.network(via, device)
     if out:
         claim_folder(out, "attack")
     result = method(
@@ -84,8 +83,8 @@ def attack(
             record["png_success"] = export.success.tolist()
             more = [("As PNG files", f"{int(export.success.sum()):,} succeed after rounding to 8 bits")]
         before = uf.predict(net, images, batch_size=batch_size).argmax(1).cpu()
-        title = f"{type(method).__name__} on {checkpoint.name}, with {data}"
-        page = uf.reporting.attack_page(title, result, threat, images, labels, before, names, more)
+        title = f"{type(method).__name__} on {sources.title(model)}, with {sources.title(data)}"
+        page = uf.reporting.attack_page(title, result, threat, images, labels, before, names, more, files)
         write_atomically(out / "examples.safetensors", safetensors.torch.save({"examples": result.examples}))
         write_atomically(out / "attack.json", json.dumps(record).encode())
         write_atomically(out / "report.html", page.encode())

@@ -3,30 +3,32 @@
 import dataclasses
 import json
 import sys
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import unfooled as uf
-from unfooled.cli import options
-from unfooled.cli.options import BatchSize, Checkpoint, DataDir, DataName, Device, Json, Limit, Norm, Seed
-from unfooled.errors import InputError
+from unfooled.cli import options, sources
+from unfooled.cli.options import BatchSize, DataDir, DataName, Device, Json, Limit, Norm, Seed
 from unfooled.files import write_atomically
 
-PER_IMAGE = {"labels", "clean", "robust", "clean_predictions", "predictions"}
+PER_IMAGE = {"labels", "clean", "robust", "clean_predictions", "predictions", "image_names"}
 
 
-def _share(text: str) -> float:
-    value = options.number("--fail-under", text.removesuffix("%"))
-    value = value / 100 if text.endswith("%") or value > 1 else value
-    if not 0 <= value <= 1:
-        raise InputError(f"--fail-under must be an accuracy such as 0.4 or 40%, not {text!r}.")
-    return value
+def _present(report: "uf.Report", net: Any, out: Path | None, as_json: bool) -> None:
+    if as_json:
+        print(report.model_dump_json(exclude=PER_IMAGE, indent=2))
+    else:
+        options.show(uf.reporting.audit_table(report))
+    if out:
+        write_atomically(out / "report.html", uf.reporting.audit_page(report, net).encode())
+        print(f"The page is {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
 
 
 def audit(
-    checkpoint: Checkpoint,
+    model: options.Model,
     data: DataName,
     eps: Annotated[list[str], typer.Option(help="The radius, such as 0.3 or 8/255. Repeat it for several.")],
     norm: Norm = "linf",
@@ -34,7 +36,7 @@ def audit(
         Path | None, typer.Option(help="The folder for the report and its page. A run resumes from it.")
     ] = None,
     limit: Limit = None,
-    effort: Annotated[str, typer.Option(help="quick, standard or thorough.")] = "standard",
+    effort: options.Effort = "standard",
     time_limit: Annotated[
         float | None, typer.Option(help="Seconds after which the best figure so far is given.")
     ] = None,
@@ -46,38 +48,48 @@ def audit(
     as_json: Json = False,
     rollouts: options.Rollouts = None,
     batch_size: BatchSize = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    classes: options.Classes = None,
     data_dir: DataDir = None,
     seed: Seed = 0,
     device: Device = None,
 ) -> None:
-    """Find out how robust a network really is, on the whole test split."""
-    least = None if fail_under is None else _share(fail_under)
+    """Find out how robust a network really is."""
+    least = None if fail_under is None else options.share("--fail-under", fail_under)
     threats = [options.threat(norm, each) for each in eps]
     if curve and out and len(threats) == 1:
         threats += [type(threats[0])(threats[0].eps * share) for share in (0.25, 0.5)]
-    net = options.network(checkpoint, device, rollouts)
-    split = options.test_split(net, data, data_dir, limit)
-    report = uf.audit(
-        net,
-        split.pixels,
-        split.labels,
-        threats,
-        effort=effort,
-        seed=seed,
-        batch_size=batch_size,
-        time_limit=time_limit,
-        out=out,
-        progress=True,
-        model_name=checkpoint.name,
-        data_name=data,
-    )
-    if as_json:
-        print(report.model_dump_json(exclude=PER_IMAGE, indent=2))
-    else:
-        options.show(uf.reporting.audit_table(report))
-    if out:
-        write_atomically(out / "report.html", uf.reporting.audit_page(report, net).encode())
-        print(f"The page is {out / 'report.html'}", file=sys.stderr if as_json else sys.stdout)
+    team = sources.team()
+    net = sources.network(model, device, weights, mean, std, rollouts)
+    images, labels, names = sources.Source(data, data_dir, classes, size).test(net, limit)
+    began = time.time()
+    try:
+        report = uf.audit(
+            net,
+            images,
+            labels,
+            threats,
+            effort=effort,
+            seed=seed,
+            batch_size=batch_size,
+            time_limit=time_limit,
+            out=out,
+            distributed=team.size > 1,
+            progress=True,
+            model_name=sources.title(model),
+            data_name=sources.title(data),
+            image_names=names,
+        )
+    except KeyboardInterrupt:
+        if out and team.leads and (partial := out / "report.json").exists() and partial.stat().st_mtime >= began:
+            _present(uf.Report.load(out), net, out, as_json)
+        raise
+    if not team.leads:
+        return
+    _present(report, net, out, as_json)
     if least and (report.robust_accuracy < least or not report.trusted):
         reason = "is under" if report.robust_accuracy < least else "is not trusted, so it may be under"
         print(f"The robust accuracy, {report.robust_accuracy:.2%}, {reason} {least:.2%}.", file=sys.stderr)

@@ -1,136 +1,136 @@
-"""`demo`, `train` and `predict`."""
+"""`predict` and `defend`."""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import unfooled as uf
-from unfooled.cli import options
-from unfooled.cli.options import Checkpoint, DataDir, DataName, Device, Json, Seed
+from unfooled.cli import options, sources
 from unfooled.errors import InputError
-from unfooled.files import claim_folder, write_atomically
+from unfooled.files import write_atomically
 
+if TYPE_CHECKING:
+    from unfooled.tuning import Trial
 
-def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the page and the networks.")] = Path("unfooled-demo"),
-    seed: Seed = 0,
-    device: Device = None,
-) -> None:
-    """See a network that looks robust, and the audit that shows it is not."""
-    from unfooled.state import pick_device
-    from unfooled.studies.demo import run
-
-    device = str(pick_device(device))
-    claim_folder(out, "demo")
-    result = run(out, seed=seed, device=device)
-    options.show(uf.reporting.table(result.rows(), (f"Accuracy at {result.aligned.report.threat}", *result.reports)))
-    print(f"{result.headline}\nOpen {out / 'report.html'} to see why.")
-
-
-def _require_free(path: Path | None, overwrite: bool) -> None:
-    if path and path.is_dir():
-        raise InputError(f"{path} is a folder. Name the file to write.")
-    if path and path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
-
-
-def train(
-    data: DataName,
-    out: Annotated[Path, typer.Option(help="The checkpoint to write, such as net.safetensors.")],
-    model: Annotated[str, typer.Option(help="cnn, resnet18, table1-mnist, table1-cifar or attention.")] = "cnn",
-    rule: Annotated[
-        str | None, typer.Option(help="fa, dfa, sign, sign-init, sign-norm or fa-norm. By default, backpropagation.")
-    ] = None,
-    width: Annotated[int | None, typer.Option(min=1, help="Channels in the first stage of cnn or resnet18.")] = None,
-    glimpses: Annotated[int | None, typer.Option(min=1, help="attention: how many looks it takes (6).")] = None,
-    patch: Annotated[int | None, typer.Option(min=1, help="attention: the side of the finest patch (9).")] = None,
-    scales: Annotated[int | None, typer.Option(min=1, help="attention: patches in a glimpse (by image size).")] = None,
-    rollouts: options.Rollouts = None,
-    random_looks: Annotated[
-        bool, typer.Option("--random-looks", help="attention: look anywhere, as a control.")
-    ] = False,
-    preset: Annotated[str, typer.Option(help="default, or paper for the settings of Moskovitz 2018.")] = "default",
-    steps: Annotated[int | None, typer.Option(min=1, help="The length of training, in place of --epochs.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="By default, what suits the data and the rule.")] = None,
-    batch_size: options.BatchSize = None,
-    learning_rate: Annotated[float | None, typer.Option(help="AdamW's peak learning rate.")] = None,
-    augment: Annotated[bool, typer.Option(help="Shift, and where it suits the data mirror, the images.")] = True,
-    plot: Annotated[Path | None, typer.Option(help="With --rule: a PNG file for the plot of its alignment.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out and --plot if they exist.")] = False,
-    data_dir: DataDir = None,
-    seed: Seed = 0,
-    device: Device = None,
-) -> None:
-    """Train a network, and keep the checkpoint that does best on validation images."""
-    from unfooled.state import pick_device
-
-    _require_free(out, overwrite)
-    _require_free(plot, overwrite)
-    if plot and not rule:
-        raise InputError("--plot shows how a feedback rule aligns with the true gradient, so it needs --rule.")
-    images = uf.data.load(data, data_dir)
-    given = {
-        "width": width,
-        "glimpses": glimpses,
-        "patch": patch,
-        "scales": scales,
-        "rollouts": rollouts,
-        "random_looks": random_looks,
-    }
-    sizes = {name: value for name, value in given.items() if value}
-    net = uf.models.build(model, seed=seed, shape=images.shape, classes=len(images.classes), **sizes)
-    if rule is not None:
-        uf.feedback.convert(net, rule, seed=seed)
-
-    def tell(epoch: "uf.training.Epoch") -> None:
-        print(
-            f"Epoch {epoch.number}: loss {epoch.loss:.4f}, validation accuracy {epoch.validation_accuracy:.2%}, "
-            f"{epoch.seconds:.1f} s",
-            flush=True,
-        )
-
-    settings: dict[str, Any] = {
-        "preset": preset,
-        "steps": steps,
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-    }
-    history = uf.train(
-        net, images, augment=augment, seed=seed, device=pick_device(device), out=out, on_epoch=tell, **settings
-    )
-    if plot:
-        write_atomically(plot, uf.reporting.alignment_plot(history))
-    print(f"Saved epoch {history.best.number} to {out}. Test accuracy: {uf.training.accuracy(net, images.test):.2%}")
+DEFENSES = "kernel-vote, median, jpeg, bit-depth or random-resize."
 
 
 def predict(
-    checkpoint: Checkpoint,
+    model: options.Model,
     images: Annotated[list[Path], typer.Argument(help="Image files. They are cropped and scaled to fit.")],
-    as_json: Json = False,
+    as_json: options.Json = False,
     rollouts: options.Rollouts = None,
     plot: Annotated[
-        Path | None, typer.Option(help="attention: a PNG file for the glimpses on the first 8 images.")
+        Path | None,
+        typer.Option(help="A PNG file for the vote on the first image, or for attention's glimpses on the first 8."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --plot if it exists.")] = False,
-    seed: Seed = 0,
-    device: Device = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    classes: Annotated[Path | None, typer.Option(help="A file with the model's classes in order.")] = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
 ) -> None:
     """Classify image files."""
+    from unfooled.evaluation.probes import are_probabilities
     from unfooled.reporting.wording import class_name
 
-    _require_free(plot, overwrite)
-    net: Any = options.network(checkpoint, device, rollouts)
-    pixels = uf.data.read_images(images, net.shape)
-    confidence, classes = uf.predict(net, pixels, seed=seed).softmax(1).max(1)
-    if plot:
+    options.require_free(plot, overwrite)
+    net = sources.network(model, device, weights, mean, std, rollouts)
+    listed = uf.data.read_classes(classes) if classes else None
+    pixels, names = uf.data.read_files(images, net, classes=listed, size=options.sides(size))
+    scores = uf.predict(net, pixels, seed=seed)
+    if plot and isinstance(net, uf.defenses.KernelVote):  # the picture must show the very vote that is printed
+        scores[:1] = uf.predict(net, pixels[:1], seed=seed)
+        write_atomically(plot, uf.reporting.vote_picture(net.explain(pixels[0], seed=seed)))
+    elif plot:
         write_atomically(plot, uf.reporting.glimpse_paths(net, pixels, seed=seed))
-    names = [class_name(getattr(net, "class_names", None), index) for index in classes.tolist()]
-    rows = list(zip(map(str, images), names, confidence.tolist(), strict=True))
+    confidence, answers = (scores if are_probabilities(scores) else scores.softmax(1)).max(1)
+    seen = [class_name(names, index) for index in answers.masked_fill(confidence.isnan(), -1).tolist()]
+    rows = list(zip(map(str, images), seen, confidence.nan_to_num(0).tolist(), strict=True))
     if as_json:
         print(json.dumps([dict(zip(("image", "class", "confidence"), row, strict=True)) for row in rows]))
     else:
         for path, name, share in rows:
             print(f"{path}\t{name}\t{share:.1%}")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    if not value:
+        raise InputError(f"--set takes NAME=VALUE, such as quorum=9 or layers=layer1,layer2, not {text!r}.")
+    name, value = name.strip().replace("-", "_"), value.strip()
+    if name in ("layers", "rho_is"):
+        return name, value if name == "rho_is" else [layer.strip() for layer in value.split(",")]
+    return name, int(value) if value.isdecimal() else options.number(f"--set {name}", value)
+
+
+def _tell(trial: "Trial") -> None:
+    print(uf.reporting.wording.trial(trial), flush=True)
+
+
+def defend(
+    model: options.Model,
+    data: options.DataName,
+    out: Annotated[Path, typer.Option(help="The checkpoint to write, with the network and its defence.")],
+    defense: Annotated[str, typer.Option("--with", help=DEFENSES)] = "kernel-vote",
+    norm: options.Norm = "linf",
+    eps: Annotated[
+        str | None, typer.Option(help="The radius. In L∞, 8/255 by default, or 0.1 for grey images.")
+    ] = None,
+    clean_loss: Annotated[str, typer.Option(help="The clean accuracy that the defence may cost: 3% or 0.03.")] = "3%",
+    validation: Annotated[int, typer.Option(min=1, help="Validation images to choose the settings on.")] = 100,
+    limit: Annotated[int, typer.Option(min=1, help="Test images to audit the bare and the defended network on.")] = 100,
+    effort: options.Effort = "standard",
+    fixed: Annotated[
+        list[str] | None, typer.Option("--set", help="A setting that is not searched, such as quorum=9. Repeat it.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    classes: options.Classes = None,
+    data_dir: options.DataDir = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Put a defence around a network, choose its settings, and audit what it gains."""
+    from unfooled.errors import choose
+    from unfooled.evaluation.effort import EFFORTS
+
+    options.require_free(out, overwrite)
+    choose("effort", effort, EFFORTS)
+    choose("defence", defense, uf.defenses.DEFENSES)
+    loss, settings = options.share("--clean-loss", clean_loss), dict(map(_setting, fixed or []))
+    if eps is None and norm.lower() != "linf":
+        raise InputError(f"--norm {norm} needs a radius: give --eps.")
+    net: Any = sources.network(model, device, weights, mean, std)
+    images = sources.Source(data, data_dir, classes, size).splits(net).with_test_split()
+    net.class_names = images.classes
+    if isinstance(net, uf.models.Prepared):
+        net.shape = images.shape
+    threat = options.threat(norm, eps or ("0.1" if images.shape[0] == 1 else "8/255"))
+    count = min(validation, len(images.validation))
+    print(f"Choosing settings on {count} validation images, at {threat}, for at most {loss:.1%} of clean accuracy")
+    choice = uf.defend(
+        net, images, threat, defense, clean_loss=loss, images=count, fixed=settings, seed=seed, on_trial=_tell
+    )
+    uf.save(choice.model, out)
+    print(f"Saved {out} with {uf.reporting.wording.settings(choice.chosen.settings)}", flush=True)
+    test = images.test[:limit] if data in uf.data.NAMES else images.test.spread(limit)
+    reports = [
+        uf.audit(each, test.pixels, test.labels, threat, effort=effort, seed=seed, progress=True)
+        for each in (net, choice.model)
+    ]
+    comparison = uf.compare(*reports)
+    options.show(
+        uf.reporting.table(
+            uf.reporting.wording.report_rows(comparison, ["bare", "defended"]), uf.reporting.wording.REPORT_COLUMNS
+        )
+    )
+    print(uf.reporting.wording.gain(comparison, choice.within_limit))

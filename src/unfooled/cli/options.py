@@ -1,29 +1,44 @@
 """The options that several commands share, and what they stand for."""
 
+import dataclasses
+import re
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 import unfooled as uf
 from unfooled.errors import InputError, choose
 
-if TYPE_CHECKING:
-    from torch import nn
+T = TypeVar("T")
 
-Checkpoint = Annotated[Path, typer.Argument(help="A network saved by `unfooled train` or uf.save.")]
+Model = Annotated[
+    str, typer.Argument(help="A checkpoint of ours, file.py:function, package.module:function or timm:NAME.")
+]
+Weights = Annotated[Path | None, typer.Option(help="Weights for a function's or timm's model: .safetensors or .pt.")]
+Mean = Annotated[str | None, typer.Option(help="For a model that expects normalised input, such as 0.485,0.456,0.406.")]
+Std = Annotated[str | None, typer.Option(help="The spread that goes with --mean.")]
+Size = Annotated[str | None, typer.Option(help="What image files are scaled to: 224, or HEIGHTxWIDTH.")]
+Classes = Annotated[
+    Path | None, typer.Option(help="A file with the model's classes in order, or a JSON mapping from labels to them.")
+]
 DataName = Annotated[
     str,
     typer.Option(
-        "--data", help="mnist, fashion-mnist, cifar10, mnist-translated, mnist-cluttered, or mnist-5k (offline)."
+        "--data",
+        help="A folder with a folder for each class; a .csv, .npz or .parquet file; or mnist, fashion-mnist, cifar10, "
+        "mnist-translated, mnist-cluttered or mnist-5k (offline).",
     ),
 ]
 DataDir = Annotated[
-    Path | None, typer.Option(help="Where data sets lie, or are downloaded to.", envvar="UNFOOLED_DATA")
+    Path | None, typer.Option(help="Where named data sets lie, or are downloaded to.", envvar="UNFOOLED_DATA")
 ]
 Norm = Annotated[str, typer.Option(help="linf, l2 or l1.")]
-Limit = Annotated[int | None, typer.Option(min=1, help="Use only the first so many test images.")]
+Effort = Annotated[str, typer.Option(help="quick, standard or thorough.")]
+Limit = Annotated[
+    int | None, typer.Option(min=1, help="Use so many test images: a named set's first, or spread over your own.")
+]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1. By default, CUDA where there is one.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, help="The most images that the network sees at once.")]
@@ -40,34 +55,49 @@ def number(option: str, text: str) -> float:
         raise InputError(f"{option} must be a number such as 0.3 or 8/255, not {text!r}.") from None
 
 
+def numbers(option: str, text: str | None) -> list[float] | None:
+    """One for each channel, as people copy them from code: with commas, spaces or brackets."""
+    return None if text is None else [number(option, part) for part in re.split(r"[,;\s]+", text.strip("[](), "))]
+
+
+def share(option: str, text: str) -> float:
+    """0.4, 40% and 40 are the same."""
+    value = number(option, text.removesuffix("%"))
+    value = value / 100 if text.endswith("%") or value > 1 else value
+    if not 0 <= value <= 1:
+        raise InputError(f"{option} must be an accuracy such as 0.4 or 40%, not {text!r}.")
+    return value
+
+
+def sides(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"\s*(\d{1,9})(?:\s*[xX×,]\s*(\d{1,9}))?\s*", text)):
+        raise InputError(f"--size must be a side such as 224, or HEIGHTxWIDTH, not {text!r}.")
+    return int(found[1]), int(found[2] or found[1])
+
+
 def threat(norm: str, eps: str | None) -> "uf.Threat":
     from unfooled.threats import NORMS
 
     return choose("norm", norm.lower(), NORMS)(None if eps is None else number("--eps", eps))
 
 
-def network(checkpoint: Path, device: str | None, rollouts: int | None = None) -> "nn.Module":
-    from unfooled.state import pick_device
+def configured(what: str, name: str, kinds: dict[str, type[T]], flags: dict[str, str] | None = None, **given: Any) -> T:
+    """The dataclass called `name`, with the settings that are not None. `flags` has the options' other names."""
+    kind: Any = choose(what, name.lower(), kinds)
+    settings = {setting: value for setting, value in given.items() if value is not None}
+    known = {field.name for field in dataclasses.fields(kind)}
+    if unknown := [setting for setting in settings if setting not in known]:
+        raise InputError(f"The {what} {name} has no --{(flags or {}).get(unknown[0], unknown[0].replace('_', '-'))}.")
+    return kind(**settings)
 
-    net = uf.load(checkpoint)
-    if rollouts is not None:
-        if not isinstance(net, uf.models.RecurrentAttention):
-            raise InputError(f"--rollouts is for attention networks, and {checkpoint} is not one.")
-        net.rollouts = rollouts
-    return net.to(pick_device(device))
 
-
-def test_split(net: Any, name: str, data_dir: Path | None, limit: int | None) -> "uf.data.Split":
-    """The data set's test images, if the network was made for them."""
-    data = uf.data.load(name, data_dir)
-    if net.shape != data.shape:
-        raise InputError(f"The network takes images of shape {net.shape}, but {name} has {data.shape}.")
-    if getattr(net, "class_names", data.classes) != data.classes:
-        theirs, ours = (", ".join(names[:3]) for names in (data.classes, net.class_names))
-        raise InputError(
-            f"The network was trained on other classes ({ours}, ...) than those of {name} ({theirs}, ...)."
-        )
-    return data.test[:limit]
+def require_free(path: Path | None, overwrite: bool) -> None:
+    if path and path.is_dir():
+        raise InputError(f"{path} is a folder. Name the file to write.")
+    if path and path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
 
 
 def show(renderable: Any) -> None:

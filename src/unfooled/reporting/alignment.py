@@ -1,8 +1,7 @@
 """A plot of how a feedback rule's gradients align with the true ones during training."""
 
-import io
-
 from unfooled.errors import InputError
+from unfooled.reporting.figures import as_png
 from unfooled.training import History
 
 
@@ -27,5 +26,4 @@ def alignment_plot(history: History) -> bytes:
         axes.set_xlabel("Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(frameon=False, fontsize=8, ncols=1 + len(names) // 12, loc="upper left", bbox_to_anchor=(1, 1))
-    figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
-    return out.getvalue()
+    return as_png(figure)

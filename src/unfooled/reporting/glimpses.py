@@ -1,6 +1,5 @@
 """A picture of where a recurrent attention network looks."""
 
-import io
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from unfooled.inputs import as_images
 from unfooled.models import RecurrentAttention
 from unfooled.models.retina import Retina
 from unfooled.prediction import place
+from unfooled.reporting.figures import as_png, show
 from unfooled.reporting.wording import class_name
 from unfooled.state import borrowed, seeded_torch
 
@@ -37,18 +37,11 @@ def glimpse_paths(net: nn.Module, images: Any, examples: Any = None, *, seed: in
         for axes, image, path, answer in zip(
             row, x.cpu(), paths, rollout.logits[:, 0].argmax(1).tolist(), strict=False
         ):
-            axes.imshow(
-                (image[:3].permute(1, 2, 0) if len(image) >= 3 else image[0]).numpy(), cmap="gray", vmin=0, vmax=1
-            )
-            axes.set(xticks=[], yticks=[], autoscale_on=False)
-            axes.set_title(
-                f"seen as {class_name(getattr(net, 'class_names', None), answer)}", fontsize=10, parse_math=False
-            )
+            show(axes, image, f"seen as {class_name(getattr(net, 'class_names', None), answer)}", 10)
             axes.plot(path[:, 1], path[:, 0], color="#ffb000", linewidth=1.2)
             for number, (down, across) in enumerate(path.tolist(), start=1):
                 corner = across - net.patch // 2 - 0.5, down - net.patch // 2 - 0.5
                 axes.add_patch(Rectangle(corner, net.patch, net.patch, fill=False, color="#35c3ff", linewidth=0.6))
                 badge = {"boxstyle": "circle,pad=0.12", "color": "#ffb000"}
                 axes.text(across, down, str(number), fontsize=6, ha="center", va="center", bbox=badge)
-    figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
-    return out.getvalue()
+    return as_png(figure)

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from unfooled.attacks import Result
 from unfooled.evaluation import Comparison, Report
 from unfooled.threats import L2, Linf, Threat
+from unfooled.tuning import Trial
 
 Rows = list[tuple[str, ...]]
 
@@ -117,3 +119,27 @@ def pair_rows(comparison: Comparison, names: Sequence[str]) -> Rows:
         label = f"{names[pair.second]} over {names[pair.first]}"
         rows.append((label, f"{pair.images:,}", f"{pair.gain * 100:+.1f} points", f"{pair.p_value:.2g}", outcome))
     return rows
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    """As `unfooled defend --set` takes them."""
+    return " ".join(f"{name}={','.join(v) if isinstance(v, tuple | list) else v}" for name, v in values.items())
+
+
+def trial(tried: Trial) -> str:
+    attack = "the full adaptive attack" if tried.final else "a first attack"
+    return f"{percent(tried.clean)} clean, {percent(tried.robust)} under {attack}: {settings(tried.settings)}"
+
+
+def gain(comparison: Comparison, within_limit: bool) -> str:
+    """What the second report, of a defended network, gains over the first, of the bare one."""
+    (bare, defended), (pair,) = comparison.reports, comparison.differences
+    change = f"{pair.gain * 100:+.1f} points of robust accuracy (p = {pair.p_value:.2g}, {pair.images:,} images)"
+    change += f", and {(defended.clean_accuracy - bare.clean_accuracy) * 100:+.1f} of clean accuracy."
+    if pair.gain > 0 and pair.p_value < 0.05:
+        text = f"The defence gains {change}" + " The audit doubts that figure." * (not defended.trusted)
+    else:
+        text = f"No gain{' beyond chance' * (pair.gain > 0)}: {change} Try adversarial training: train --eps."
+    return text + " No settings stayed within the allowed loss of clean accuracy; these lose least." * (
+        not within_limit
+    )

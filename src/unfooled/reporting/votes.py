@@ -1,0 +1,35 @@
+"""A picture of how one image's vote fell."""
+
+from collections import Counter
+
+from unfooled.defenses import Explanation
+from unfooled.reporting.figures import image_grid
+from unfooled.reporting.wording import class_name
+
+MOST = 20
+
+
+def vote_picture(explanation: Explanation) -> bytes:
+    """A PNG with each copy under its sample, and its label. Of more than 20 copies, the first 20 are shown."""
+    vote, ballots = explanation, explanation.ballots.tolist()
+    count = min(len(ballots), MOST)
+
+    def name(index: int) -> str:
+        return class_name(vote.class_names, index).partition(",")[0][:16]
+
+    changes = vote.copies[:count] - vote.smoothed
+    scale = 0.5 / (float(changes.abs().max()) or 0.5)
+    rows = [
+        [
+            (vote.image, f"Input, seen as\n{name(vote.bare_answer)}"),
+            *((vote.samples[k], f"Sample of\n{name(k)}") for k in range(count)),
+        ],
+        [(vote.smoothed, "Smoothed"), *((vote.copies[k], f"Copy votes\n{name(ballots[k])}") for k in range(count))],
+    ]
+    against = Counter(ballot for ballot in ballots if ballot != vote.bare_answer)
+    if vote.answer != vote.bare_answer:
+        outcome = f"{against[vote.answer]} of {len(ballots)} copies overrule {name(vote.bare_answer)}"
+    else:
+        outcome = f"at most {max(against.values(), default=0)} of {len(ballots)} copies agree on another label"
+    title = f"The answer is {name(vote.answer)}: {outcome}, and the quorum is {vote.quorum}"
+    return image_grid(title, [*rows, [None, *((0.5 + scale * change, f"Change × {scale:.3g}") for change in changes)]])

@@ -1,0 +1,156 @@
+"""Do the defences add up? Each alone, in pairs, and with adversarial training, on the digits."""
+
+import time
+from functools import partial
+from itertools import product
+from typing import Any
+
+from torch import Tensor, nn
+
+import unfooled as uf
+from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
+from unfooled.studies.estimates import Shares
+from unfooled.studies.scales import Scale
+from unfooled.studies.workshop import Network, Step, Workshop
+
+THREAT = uf.Linf(0.1)  # plain networks keep some accuracy here, so that a gain or a loss can show
+FA, VOTE, ROBUST = "feedback alignment", "vote", "adversarial training"
+System = tuple[str, ...]
+BASES: list[System] = [("CNN",), ("CNN", FA), ("CNN", VOTE), ("CNN", FA, VOTE), ("attention",), ("attention", FA)]
+SYSTEMS = [(*base, *more) for more, base in product([(), (ROBUST,)], BASES)]
+
+
+def network(scale: Scale, system: System) -> Network:
+    looks = "attention" in system
+    recipe = {"epochs": scale.combined_epochs * (2 if looks else 1), "smoothed": not looks, "learning_rate": 3e-3}
+    objective = uf.training.PGDTraining(THREAT, steps=min(5, scale.attack_steps)) if ROBUST in system else None
+    model, sizes = ("attention", {}) if looks else ("cnn", {"width": scale.combined_width})
+    return Network(
+        model,
+        scale.digits,
+        0,
+        "fa" if FA in system else None,
+        objective,
+        sizes,
+        recipe,
+        scale.trained_on,
+        cost=4 if objective else 1,
+    )
+
+
+def name_of(system: System) -> str:
+    return " + ".join(system)
+
+
+def choose(shop: Workshop, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
+    """The paper has no settings for digits, so they are chosen on validation images."""
+    fixed = {} if scale.transform_steps == 10 else {"steps": scale.transform_steps}
+    choice = uf.defend(net, shop.data(scale.digits), THREAT, images=scale.validation, fixed=fixed)
+    return {"settings": [choice.chosen.settings]}
+
+
+def measure(shop: Workshop, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Any]:
+    if VOTE in system:
+        (settings,), train = shop.results[f"{name_of(system)}: settings"]["settings"], shop.data(scale.digits).train
+        net = uf.defenses.KernelVote(net, train.pixels, train.labels, **settings)
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        uf.predict(net, x).cpu()
+        times.append((time.perf_counter() - began) / len(x))
+    report = uf.audit(net, x, y, THREAT, effort=scale.effort)
+    static = uf.attacks.BIM()(net, x, y, THREAT, via=net.net if isinstance(net, uf.defenses.KernelVote) else None)
+    return {"clean": report.clean, "audit": report.robust, "bim": ~static.success, "seconds": [min(times)]}
+
+
+def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
+    steps = []
+    for system in SYSTEMS:
+        net, name = [network(scale, system)], name_of(system)
+        if VOTE in system:
+            passes = 250 * scale.transform_steps * scale.validation
+            steps.append(Step(f"{name}: settings", net, 1, passes, partial(choose, shop, scale), divisible=False))
+        passes = 600 * scale.transform_steps if VOTE in system else 600 if "attention" in system else 60
+        steps.append(Step(name, net, scale.combined_images, passes, partial(measure, shop, scale, system)))
+    results = shop.run(steps)
+
+    def shares(system: System, column: str) -> Shares:
+        return Shares.of([results[name_of(system)][column]])
+
+    claims = []
+    for system in SYSTEMS:
+        for part in [each for each in system if each in (FA, VOTE)][-1:]:
+            without = tuple(each for each in system if each != part)
+            protocol, audit = ((shares(system, c) - shares(without, c)).estimate for c in ("bim", "audit"))
+            claims.append(
+                Claim(
+                    text=f"{part.capitalize()} adds to {name_of(without)}",
+                    measure=f"its gain at {THREAT}",
+                    paper="none",
+                    protocol=protocol,
+                    audit=audit,
+                )
+            )
+    for first, second in (
+        (("CNN", ROBUST), ("CNN",)),
+        (("attention",), ("CNN",)),
+        (("attention", ROBUST), ("CNN", ROBUST)),
+    ):
+        protocol, audit = ((shares(first, c) - shares(second, c)).estimate for c in ("bim", "audit"))
+        claims.append(
+            Claim(
+                text=f"{name_of(first)} beats {name_of(second)}",
+                measure=f"its gain at {THREAT}",
+                paper="none",
+                protocol=protocol,
+                audit=audit,
+            )
+        )
+    costs = [min(results[name_of(system)]["seconds"]) / min(results["CNN"]["seconds"]) for system in SYSTEMS]
+    columns = {"clean": "clean", f"audited at {THREAT}": "audit"}
+    lines = [
+        Line(name=name, x=costs, y=[shares(s, c).estimate for s in SYSTEMS], colour=n)
+        for n, (name, c) in enumerate(columns.items())
+    ]
+    plot = Plot(
+        name="combined",
+        title="Accuracy and cost of each combination",
+        x_label="Time for an answer, in plain CNNs",
+        lines=lines,
+        rows=list(map(name_of, SYSTEMS)),
+    )
+    rows = [
+        [name_of(s), *(str(shares(s, c)) for c in ("clean", "bim", "audit")), f"{cost:.3g}"]
+        for s, cost in zip(SYSTEMS, costs, strict=True)
+    ]
+    votes = [
+        [name.removesuffix(": settings"), uf.reporting.wording.settings(r["settings"][0])]
+        for name, r in results.items()
+        if "settings" in r
+    ]
+    tables = [
+        Table(
+            title="Every combination",
+            caption="The cost is the time for an answer, in plain CNNs.",
+            header=["System", "Clean", "BIM", "Audit", "Cost"],
+            rows=rows,
+        ),
+        Table(title="The votes' settings", caption="Chosen by uf.defend.", header=["System", "Settings"], rows=votes),
+    ]
+    departures = [
+        "Neither paper combines the defences. “Its way” is 10 steps of BIM with the true gradient, on the bare network "
+        "under a vote.",
+        f"The data set is {scale.digits}, with one seed and {scale.combined_images:,} test images. The audit's effort "
+        f"is {scale.effort}.",
+        f"The CNN has width {scale.combined_width} and trains for {scale.combined_epochs} epochs, and attention for "
+        "twice as many. Adversarial training is by PGD.",
+    ]
+    return Study(
+        name="combined",
+        title="Do the defences add up?",
+        scale=scale.name,
+        departures=departures,
+        claims=claims,
+        tables=tables,
+        plots=[plot],
+    ), {}

@@ -1,0 +1,166 @@
+"""The measurements of Dean and Sarkar 2022, and of the ablations that it lacks."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import unfooled as uf
+from unfooled.attacks import BIM, Attack, Boundary, CarliniWagner, DeepFool, Function
+from unfooled.defenses import KernelVote, MedianFilter
+from unfooled.studies.scales import Scale
+from unfooled.studies.workshop import Network, Step, Workshop, right
+
+PLAIN, ADVERSARIAL = "plain", "adversarial"
+LAYERS = ("conv1", "relu", "layer1", "layer2", "layer3", "layer4")  # the paper's 0 to 5
+NONE, EARLY, DEEP, SQUARED = "no vote", "early layers", "deep layers", "deep layers and d = 2"
+MEDIAN, NOISE, NO_QUORUM = "median alone", "noise for the steps", "no quorum"
+VOTES = {PLAIN: (EARLY,), ADVERSARIAL: (EARLY, DEEP, SQUARED)}
+ABLATED = {PLAIN: EARLY, ADVERSARIAL: DEEP}
+ABLATIONS = MEDIAN, NOISE, NO_QUORUM
+SMALLEST = "DeepFool", "CW κ=0", "CW κ=5"
+MAIN, EPS = "BIM 8/255", 8 / 255
+AUDITS = {"audit 4/255": uf.Linf(4 / 255), "audit 8/255": uf.Linf(EPS), "audit L2 0.5": uf.L2(0.5)}
+
+
+def network(scale: Scale, kind: str) -> Network:
+    robust = kind == ADVERSARIAL
+    recipe = {"epochs": scale.epochs[robust], "smoothed": True, "learning_rate": 4e-3}
+    objective = uf.training.FreeTRADES(uf.Linf(EPS), replays=5, beta=1) if robust else None
+    sizes = {"width": scale.width}
+    return Network(
+        "resnet18", scale.objects, 0, None, objective, sizes, recipe, scale.trained_on, cost=10 if robust else 1
+    )
+
+
+@dataclass(frozen=True)
+class Bench:
+    shop: Workshop
+    scale: Scale
+
+    def attacks(self) -> dict[str, tuple[Attack, uf.Threat]]:
+        """With Foolbox's step sizes, as in the paper."""
+        steps = self.scale.attack_steps
+        wagner = partial(CarliniWagner, steps, 0.01, self.scale.rounds, constant=0.01, adaptive=False)
+        return {
+            "DeepFool": (DeepFool(steps * 5 // 2), uf.L2()),
+            "CW κ=0": (wagner(confidence=0), uf.L2()),
+            "CW κ=5": (wagner(confidence=5), uf.L2()),
+            "BIM 4/255": (BIM(steps, 0.2 * 4 / 255), uf.Linf(4 / 255)),
+            MAIN: (BIM(steps, 0.2 * EPS), uf.Linf(EPS)),
+        }
+
+    def defended(self, kind: str, defence: str, net: nn.Module) -> Any:
+        if defence in (NONE, MEDIAN):
+            return net if defence == NONE else MedianFilter(net)
+        base = ABLATED[kind] if defence in ABLATIONS else defence
+        train = self.shop.data(self.scale.objects).train
+        return KernelVote(
+            net,
+            train.pixels,
+            train.labels,
+            LAYERS[:3] if base == EARLY else LAYERS[1:],
+            quorum=1 if defence == NO_QUORUM else 3 if kind == PLAIN else 9,
+            e=1 if base == SQUARED else 0,
+            d=2 if base == SQUARED else 1,
+            steps=0 if defence == NOISE else self.scale.transform_steps,
+        )
+
+    def static(self, kind: str, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Scenario A: the bare network's examples are made once, and shown to every defence."""
+        inputs, columns = {"clean": x}, dict[str, Tensor]()
+        for name, (attack, threat) in self.attacks().items():
+            result = attack(net, x, y, threat)
+            inputs[name] = result.examples
+            columns |= {f"{name} distance": result.distance, f"{name} success": result.success}
+        for defence in NONE, *VOTES[kind], *ABLATIONS:
+            model = self.defended(kind, defence, net)
+            columns |= {f"{defence}: {name}": right(model, images, y) for name, images in inputs.items()}
+        return columns
+
+    def adaptive(self, kind: str, defence: str, name: str, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Scenario B: the attack runs on the whole system's stand-in, and its examples are shown to the real one."""
+        model, (attack, threat) = self.defended(kind, defence, net), self.attacks()[name]
+        result = attack(model if defence == NONE else Function(model.committee), x, y, threat)
+        return {"right": right(model, result.examples, y), "distance": result.distance, "success": result.success}
+
+    def audit(self, kind: str, defence: str, name: str, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {
+            "right": uf.audit(self.defended(kind, defence, net), x, y, AUDITS[name], effort=self.scale.effort).robust
+        }
+
+    def boundary(self, kind: str, defence: str, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        model = self.defended(kind, defence, net)
+        result = Boundary(self.scale.queries)(model, x, y, uf.L2())
+        return {"right": right(model, result.examples, y), "distance": result.distance, "success": result.success}
+
+    def validate(self, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
+        """The validation study, on images held out of the training set."""
+        fixed = {} if self.scale.transform_steps == 10 else {"steps": self.scale.transform_steps}
+        data = self.shop.data(self.scale.objects)
+        choice = uf.defend(net, data, uf.Linf(EPS), images=self.scale.validation, fixed=fixed)
+        return {"trials": [asdict(trial) for trial in (choice.bare, *choice.trials)]}
+
+    def figure_4(self) -> bytes:
+        """The first test image that BIM turns, moved toward its own original and toward a sample of some classes."""
+        data, net = self.shop.data(self.scale.objects), self.shop.trained(network(self.scale, ADVERSARIAL))
+        test = data.test[:100].to(self.shop.device)
+        result = BIM(25, 0.2 * EPS)(net, test.images, test.labels, uf.Linf(EPS))
+        n = int((result.success & right(net, test.images, test.labels)).int().argmax())
+        clean, example = test.images[n : n + 1], result.examples[n : n + 1]
+        chosen = [int((data.train.labels == label).int().argmax()) for label in range(0, len(data.classes), 2)]
+        samples = torch.cat([clean, data.train[torch.tensor(chosen)].images.to(clean)])
+        vote = self.defended(ADVERSARIAL, DEEP, net).with_settings(steps=25)
+        moved, losses = vote.toward(example.expand_as(samples), samples)
+        shares = (losses[LAYERS[-1]] / sum(losses.values())).tolist()
+        seen = [data.classes[int(label)] for label in uf.predict(net, torch.cat([clean, example, moved])).argmax(1)]
+        origins = ["the original", *(data.classes[int(data.train.labels[row])] for row in chosen)]
+        upper = [
+            (s, f"Sample: {name}\nlast stage: {share:.1%}")
+            for s, name, share in zip(samples, origins, shares, strict=True)
+        ]
+        lower = [(image, f"Moved, seen as\n{name}") for image, name in zip(moved, seen[2:], strict=True)]
+        title = (
+            "Figure 4: an attacked image after 25 steps toward each sample,\n"
+            "with the last stage's share of the loss at step 0"
+        )
+        rows = [
+            [(clean[0], f"Clean, seen as\n{seen[0]}"), *upper],
+            [(example[0], f"Attacked, seen as\n{seen[1]}"), *lower],
+        ]
+        return uf.reporting.image_grid(title, rows)
+
+    def steps(self) -> list[Step]:
+        scale, planned = self.scale, []
+        vote = 11 * scale.transform_steps  # passes for all of an image's copies
+        attack = {name: scale.attack_steps * (scale.rounds if "CW" in name else 1) for name in self.attacks()}
+        for kind in PLAIN, ADVERSARIAL:
+            net = [network(scale, kind)]
+            passes = sum(attack.values()) + 3 * vote * (len(VOTES[kind]) + 1)
+            planned.append(Step(f"{kind}: scenario A", net, scale.static, passes, partial(self.static, kind)))
+            for defence in NONE, *VOTES[kind], *ABLATIONS:
+                main = kind == ADVERSARIAL and defence in (NONE, DEEP)
+                cost = (
+                    1 if defence in (NONE, MEDIAN) else 4 if defence == NOISE else vote / (2 if defence == EARLY else 1)
+                )
+                few = scale.static if cost == 1 else scale.adaptive
+                for name in attack if defence in VOTES[kind] else [MAIN] if main else []:
+                    count, measure = (
+                        scale.main if main and name == MAIN else few,
+                        partial(self.adaptive, kind, defence, name),
+                    )
+                    planned.append(Step(f"{kind}, {defence}: {name}", net, count, attack[name] * cost, measure))
+                for name in ["audit 8/255"] if defence in ABLATIONS else AUDITS:
+                    count, measure = (
+                        scale.main if main and name == "audit 8/255" else few,
+                        partial(self.audit, kind, defence, name),
+                    )
+                    planned.append(Step(f"{kind}, {defence}: {name}", net, count, 60 * cost, measure))
+                if defence in (NONE, ABLATED[kind]):
+                    measure = partial(self.boundary, kind, defence)
+                    planned.append(
+                        Step(f"{kind}, {defence}: Boundary", net, scale.adaptive, scale.queries * cost / 2, measure)
+                    )
+        return [*planned, Step("validation", net, 1, 25 * vote * scale.validation, self.validate, divisible=False)]

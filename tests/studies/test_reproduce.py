@@ -1,0 +1,83 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+from scipy import stats
+
+import unfooled as uf
+from unfooled.cli import main
+from unfooled.reporting.studies import Claim, Study
+from unfooled.studies import SCALES, reproduce
+from unfooled.studies.estimates import Shares
+from unfooled.studies.workshop import Network, Step, Workshop, right
+
+FILES = {
+    "bio": {f"figure-{name}.svg" for name in ("2a", "2b", "3a", "3b", "3c", "3d")} | {"brightness.svg", "rotation.svg"},
+    "kernel-vote": {"ablations.svg", "figure-4.png"},
+    "combined": {"combined.svg"},
+}
+
+
+@pytest.mark.parametrize("study", FILES)
+def test_a_study_runs_at_smoke_scale_and_a_second_run_only_reads(study, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["reproduce", study, "--scale", "smoke", "--out", str(tmp_path)])
+    assert "This should take" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.glob("*.*")} >= FILES[study] | {"report.html", "verdicts.md"}
+    record = Study.model_validate_json((tmp_path / "study.json").read_bytes())
+    assert all(claim.protocol.low <= claim.protocol.value <= claim.protocol.high for claim in record.claims)
+    assert any(claim.audit for claim in record.claims)
+    said = []
+    assert reproduce(study, tmp_path, scale="smoke", say=said.append) == record
+    assert len(said) == 1
+    with pytest.raises(uf.InputError, match="another scale"):
+        reproduce(study, tmp_path, scale=dataclasses.replace(SCALES["smoke"], seeds=3))
+
+
+def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
+    network, said, seen = Network("cnn", "mnist-5k", sizes={"width": 2}, recipe={"steps": 5}), [], []
+
+    def measure(net, x, y):
+        seen.append(len(x))
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return {"right": right(net, x, y), "label": y}
+
+    def run(out):
+        shop = Workshop(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"), said.append)
+        return shop.run([Step("one", [network], 40, 1e9, measure)])["one"]
+
+    with pytest.raises(KeyboardInterrupt):
+        run("a")
+    assert run("a")["label"] == list(range(10)) * 4
+    assert seen == [16, 16, 16, 8]
+    assert json.dumps(run("a")) == json.dumps(run("b"))
+    assert sum(line.startswith("Training") for line in said) == 1
+
+
+def test_intervals_over_images_and_over_seeds():
+    first, second = [1.0] * 60 + [0] * 40, [1.0] * 40 + [0] * 55 + [1] * 5
+    estimate = Shares.of([first]).estimate
+    assert (estimate.low, estimate.high) == pytest.approx(tuple(stats.binomtest(60, 100).proportion_ci()))
+    gain = (Shares.of([[*first, 1, 1]]) - Shares.of([second])).estimate
+    assert (gain.low, gain.high) == pytest.approx(tuple(stats.ttest_rel(first, second).confidence_interval()))
+    assert gain.p_value == pytest.approx(stats.binomtest(5, 25).pvalue)
+    assert Shares.of([first, second]).estimate.low < 0.1 < 0.45 < Shares.of([first, first]).estimate.low
+
+
+@pytest.mark.parametrize(
+    ("hits", "below", "verdict"),
+    [
+        (70, False, "holds"),
+        (55, False, "too close to tell"),
+        (30, False, "fails"),
+        (30, True, "holds"),
+        (70, True, "fails"),
+    ],
+)
+def test_the_verdict_follows_the_audit(hits, below, verdict):
+    protocol, audit = (Shares.of([[1.0] * count + [0] * (100 - count)]).estimate for count in (99, hits))
+    assert (
+        Claim(text="", measure="", paper="", protocol=protocol, audit=audit, bound=0.5, below=below).verdict == verdict
+    )
