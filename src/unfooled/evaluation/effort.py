@@ -25,6 +25,8 @@ TRUE_WIDE = Round("true slopes, more classes", TRUE.course, 4)
 SETTLE = Round("polish", Course(15, 0.25, momentum=0.5, start="best"), 1)
 HOP = Round("hop from the best point", Course(20, 1, momentum=0.5, start="best"), 1)
 BOLD = Round("restart with momentum", Course(40, 2, momentum=0.6, start="random"), 2)
+WILD = Round("restart with large steps", Course(40, 3, momentum=0.3, start="random"), 2)
+CALM = Round("restart with momentum", Course(40, 1, momentum=0.5, start="random"), 2)
 GENTLE = Round("random restart", Course(40, 1, smoothing=0.05, momentum=0.3, start="random"), 2)
 
 
@@ -43,14 +45,15 @@ class Effort:
     before: "Effort | None" = None  # spent first, so that more effort never finds less
 
     def sparse(self) -> "Effort":
-        """The same effort for L1. Its few, large changes make a rugged landscape, which needs wider search."""
+        """The same effort for L1. Few, large changes make a rugged landscape, where only many restarts pay."""
         return replace(
             self,
             opening=Course(2 * self.opening.steps, 1.5, 0.05),
             rounds=(TRUE, SOFTER, TRUE_WIDE, SETTLE)[: len(self.rounds)],
-            encores=(BOLD, SETTLE, GENTLE, HOP),
+            encores=(BOLD, SETTLE, GENTLE, WILD, HOP, CALM),
+            patience=6 * self.patience,
+            most_encores=6 * self.most_encores,
             before=self.before and self.before.sparse(),
-            wave=min(5 * self.wave, 0.5),
         )
 
 
