@@ -122,6 +122,7 @@ def table(separator=",", header=("path", "label"), end="\n", rows=None):
         table(";", end="\r\n").encode("utf-8-sig"),
         table("\t", end="\r\n").encode("utf-16"),
         table(";").encode("cp1252"),
+        table().replace("é", "e\u0301").encode(),
         table(" | ", (" File Name", "CLASS ")).encode(),
         table(end="\r").encode(),
         table(end="\n\n,\n").encode(),

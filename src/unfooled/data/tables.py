@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from unfooled.data.collection import Collection, plain, printable, split_named
 from unfooled.data.folders import Files, is_image
@@ -92,8 +93,9 @@ def _entry(cells: list[str], layout: Layout, path: Path, line: int) -> tuple[str
     place, (name, label) = f"{path}, line {line}", (cells[column] for column in layout.columns)
     if any(cells[layout.width :]):
         raise InputError(f"{place} has more cells than the header. Put a value with {layout.separator!r} in quotes.")
-    file = path.parent / Path(name.replace("\\", "/")).expanduser()
-    if not file.is_file():
+    spellings = name, normalize("NFC", name), normalize("NFD", name)  # macOS writes an accent as a second character
+    files = (path.parent / Path(spelling.replace("\\", "/")).expanduser() for spelling in spellings)
+    if (file := next(filter(Path.is_file, files), None)) is None:
         raise InputError(f"{place}: there is no file {name!r}. Paths start from the folder of the CSV file.")
     if not label:
         raise InputError(f"{place}: {name} has no label.")
