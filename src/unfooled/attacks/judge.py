@@ -59,13 +59,25 @@ class Judge:
         fooled = answer == classes if self.targeted else answer != classes
         return fooled.to(x.dtype), self.gap(scores, classes).to(x.dtype), answer
 
+    def _screened(self, x: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The verdict on all the draws, or on just two where both fail by far more than draws differ."""
+        if self.draws <= 2:
+            return self.verdict(x, classes, self.draws)
+        (fooled, gap, answer), (_, other, _) = self.verdict(x, classes), self.verdict(x, classes)
+        spread = (gap - other).abs()
+        close = ~(torch.minimum(gap, other) > 4 * torch.maximum(spread, spread.nanmedian()))
+        gap = (gap + other) / 2
+        if close.any():
+            fooled[close], gap[close], answer[close] = self.verdict(x[close], classes[close], self.draws)
+        return fooled, gap, answer
+
     def offer(self, index: Tensor, proposals: Tensor) -> Tensor:
         """Judge one proposal for each image of `index`, which has no repeats. Return which proposals broke theirs."""
         if not len(index):
             return index.bool()
         origin = self.images.index_select(0, index)
         x = proposals.clamp(0, 1) if self.threat.radius is None else self.threat.project(proposals, origin)
-        fooled, cost, answer = self.verdict(x, self.classes[index], self.draws)
+        fooled, cost, answer = self._screened(x, self.classes[index])
         broke, before = fooled == 1, self.fooled[index]
         if self.smallest:
             cost = torch.where(broke, self.threat.measure(x - origin), cost)

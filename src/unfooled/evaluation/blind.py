@@ -18,6 +18,8 @@ from unfooled.models import CNN
 from unfooled.threats import L1, L2, Linf
 
 CHECKED, CHECK_QUERIES = 12, 40
+NEARLY = 0.03  # the share of its clean gap that an all but broken image has left
+POLISH = Square(150, patch=0.3, give_up=False)
 
 
 class _Spots(Rule):
@@ -39,11 +41,26 @@ def _search_by_scores(job: Job, index: Tensor, queries: int) -> None:
         search(_Spots(job, queries) if isinstance(job.judge.threat, L1) else square.begin(job, rows), rows)
 
 
+def _closest(job: Job, among: Tensor) -> Tensor:
+    index = where(among)
+    return index[job.judge.cost[index].argsort(stable=True)[:CHECKED]].sort().values
+
+
+def polish(job: Job, ledger: Ledger, clean_gap: Tensor) -> None:
+    """Flip patches of the examples that all but succeed. Where units are dead, no gradient points that way."""
+    judge = job.judge
+    if isinstance(judge.threat, Linf) and judge.draws == 1:
+        with ledger.stage("polish without gradients"):
+            while len(index := _closest(job, ~judge.broken & (judge.cost < NEARLY * clean_gap))) and not job.expired():
+                search(POLISH.rule(job), job.rows(index, judge.examples[index]))
+                if not judge.broken[index].any():
+                    break
+
+
 def check(job: Job, ledger: Ledger, clean_gap: Tensor) -> Finding | None:
     """A short blind search on the closest survivors. If gradients work, it gets nowhere near what they reached."""
     judge = job.judge
-    standing = where(~judge.broken)
-    index = standing[judge.cost[standing].argsort(stable=True)[:CHECKED]].sort().values
+    index = _closest(job, ~judge.broken)
     cost, fooled = judge.cost[index], judge.fooled[index]
     with ledger.stage("check without gradients"):
         _search_by_scores(job, index, CHECK_QUERIES)

@@ -110,10 +110,10 @@ class BlockAudit:
 
     def _search(self, job: Job, ledger: Ledger, notes: Notes, clean_gap: Tensor) -> None:
         late = 0.0
-        for name, view in self.plan.views.items():
+        for number, (name, view) in enumerate(self.plan.views.items()):
             if not (job.judge.broken.all() or job.expired()):
                 suffix = "" if name == OWN else f", through {name}"
-                late = Triage(replace(job, view=view), self.effort, ledger, suffix).run()
+                late = max(late, Triage(replace(job, view=view), self.effort, ledger, suffix).run(backup=number > 0))
         notes.late_breaks += late if job.judge.threat == self.threats[0] else 0
         doubted = self.plan.doubted
         if not (doubted or job.expired()) and (finding := blind.check(job, ledger, clean_gap)):
@@ -121,6 +121,7 @@ class BlockAudit:
             doubted = True
         if doubted and not job.expired():
             blind.fall_back(job, self.effort, ledger, decisions_only=self.plan.decisions_only)
+        blind.polish(job, ledger, clean_gap)
         notes.complete &= not job.expired()
 
     def _score_again(self, judge: Judge, *, check: bool) -> bool:

@@ -26,6 +26,7 @@ SATURATED = 50  # at such a margin, cross-entropy's gradient has underflowed lon
 OWN, RECOVERED = "the model's own gradient", "the recovered gradient"
 EARLIER = "the scores before their last steps"
 OFFERED = "the view "  # and then its name in attack_views()
+STEADY = 0.9  # the cosine between two draws' gradients above which one draw is enough
 ALIKE = 0.99  # the cosine above which two gradients count as one
 
 Candidates = dict[str, tuple[View, Slope]]
@@ -44,7 +45,7 @@ class Plan:
 
 def randomness(evidence: str, effort: Effort) -> Finding:
     message = (
-        f"The model is random: {evidence}. Attacks averaged their gradients over {effort.draws} draws, "
+        f"The model is random: {evidence}. Attacks averaged their gradients over up to {effort.draws} draws, "
         f"and the figures are expected accuracies on {8 * effort.draws} fresh draws of each image."
     )
     return Finding(code="random", message=message, resolved=True)
@@ -185,17 +186,16 @@ class Diagnosis:
             # A gradient of zero is still worth having: smoothing may find a slope behind it.
             usable = fits and (slope.zero < 1 or (name == OWN and not self.causes and not self.plan.decisions_only))
             if usable and (name.startswith(OFFERED) or all(slope.likeness(s) < ALIKE for _, s in distinct.values())):
-                distinct[name] = self._averaged(view), slope
+                distinct[name] = self._averaged(view, slope), slope
             elif name.startswith(OFFERED):
                 message = f"Attacks could not use {name} from attack_views(): {slope.failure or 'it has no gradient'}"
                 self.plan.findings.append(Finding(code="unusable-view", message=message, resolved=False))
         return distinct
 
-    def _averaged(self, view: View) -> View:
+    def _averaged(self, view: View, slope: Slope) -> View:
         if not self.plan.random:
             return view
-        x = self.probe[0]
-        if not probes.differ(view.scores(x), view.scores(x)).any():
+        if slope.likeness(Slope.of(view, *self.probe, seed=1)) > STEADY:
             return view.showing(view.model, exact=False)
         size = max(1, view.batch_size // self.effort.draws)
         return view.showing(partial(averaged, view.model, self.effort.draws), exact=False, batch_size=size)

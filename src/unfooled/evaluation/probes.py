@@ -43,9 +43,9 @@ class Slope:
     failure: str = ""
 
     @classmethod
-    def of(cls, view: View, x: Tensor, classes: Tensor, rivals: Tensor) -> "Slope":
+    def of(cls, view: View, x: Tensor, classes: Tensor, rivals: Tensor, seed: int = 0) -> "Slope":
         try:
-            with seeded(0, x.device):
+            with seeded(seed, x.device):
                 scores, gradient = view.gradient(x, losses.lead, classes, rivals)
         except torch.OutOfMemoryError:
             raise

@@ -52,13 +52,19 @@ class Triage:
         self.tried: dict[Course, Tensor] = {}  # the pairs that each course without chance in it has had
         self.first_wave = max(12, round(effort.wave * int((~self.judge.broken).sum())))
 
-    def run(self) -> float:
-        """Attack until more effort stops paying. Return the breaks of the last rounds if it had not stopped by then."""
+    def run(self, *, backup: bool = False) -> float:
+        """Attack until more effort stops paying. Return the breaks of the last rounds if it had not stopped by then.
+
+        A `backup` view, which follows another, ends after its first round unless it has added to that one's breaks.
+        """
+        enough = breaks(self.judge) + max(0.5, len(self.lacking) / 500)
         if self.effort.before:
             Triage(self.job, self.effort.before, self.ledger, self.suffix).run()
         self.open()
         for each in self.effort.rounds:
             self._round(each)
+            if backup and not self.effort.before and breaks(self.judge) < enough:
+                return 0
         recent: list[float] = []
         for each in islice(cycle(self.effort.encores), self.effort.most_encores):
             recent = [*recent, self._round(each)][-self.effort.patience :]
