@@ -113,7 +113,12 @@ class BlockAudit:
         for number, (name, view) in enumerate(self.plan.views.items()):
             if not (job.judge.broken.all() or job.expired()):
                 suffix = "" if name == OWN else f", through {name}"
-                late = max(late, Triage(replace(job, view=view), self.effort, ledger, suffix).run(backup=number > 0))
+                late = max(
+                    late,
+                    Triage(replace(job, view=view), self.effort, ledger, suffix).run(
+                        backup=number > 0 and self.plan.random
+                    ),
+                )
         notes.late_breaks += late if job.judge.threat == self.threats[0] else 0
         doubted = self.plan.doubted
         if not (doubted or job.expired()) and (finding := blind.check(job, ledger, clean_gap)):

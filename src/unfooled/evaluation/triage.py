@@ -55,7 +55,7 @@ class Triage:
     def run(self, *, backup: bool = False) -> float:
         """Attack until more effort stops paying. Return the breaks of the last rounds if it had not stopped by then.
 
-        A `backup` view, which follows another, ends after its first round unless it has added to that one's breaks.
+        A `backup` view, which is costly and follows another, ends after its first round unless it has added breaks.
         """
         enough = breaks(self.judge) + max(0.5, len(self.lacking) / 500)
         if self.effort.before:
