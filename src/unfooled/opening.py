@@ -135,8 +135,9 @@ def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | Non
         net.class_names = tuple(names)
     elif subset := infer_imagenet_subset(net):
         info = ImageNetInfo(subset)
-        net.class_names = tuple(info.index_to_description(index) for index in range(info.num_classes()))
-        net.class_aliases = tuple((synset,) for synset in info.label_names())
+        lemmas = {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+        net.class_names = tuple(words.partition(",")[0] for words in lemmas.values())
+        net.class_aliases = tuple((synset, words, *words.split(",")) for synset, words in lemmas.items())
     config = resolve_model_data_config(net)
     return net, {
         "mean": config["mean"],

@@ -211,6 +211,12 @@ def test_parquet_as_hugging_face_stores_it(tmp_path, net):
         uf.data.read(tmp_path / "cut.parquet", net)
 
 
+def test_parquet_that_links_to_its_images(folder, net):
+    cells = pa.array([{"path": name} for name in FILES], pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+    pq.write_table(pa.table({"image": cells, "label": LABELS}), folder / "links.parquet")
+    check(uf.data.read(folder / "links.parquet", net))
+
+
 def test_splits_for_training(folder):
     data = uf.data.read_splits(folder)
     assert (data.classes, len(data.train), len(data.validation), len(data.test)) == (

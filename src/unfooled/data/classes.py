@@ -78,7 +78,7 @@ class Matching:
         if self.names is None:
             raise InputError(f"The model does not name its {self.count} classes, so {label!r} can't be found. {REMEDY}")
         close = get_close_matches(key, self.tables[1], 3)
-        hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else f"It has {', '.join(self.names[:5])}, ..."
+        hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else f"Its first are {list(self.names[:3])}."
         raise InputError(f"The model has no class {label!r}. {hint} {REMEDY}")
 
     def indices(self, labels: Sequence[str], mapping: Mapping[str, int | str] | None = None) -> list[int]:

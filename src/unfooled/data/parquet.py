@@ -49,9 +49,11 @@ class Shards(Encoded):
             self.first, self.cells = self.first + len(self.cells), next(self.batches).column(0).to_pylist()
         cell = self.cells[index - self.first]
         content = cell.get("bytes") if isinstance(cell, dict) else cell
-        if not content:
-            raise InputError(f"{self.names[index]} holds no image. The images must be embedded, not linked.")
-        return io.BytesIO(content)
+        if content:
+            return io.BytesIO(content)
+        if not (isinstance(cell, dict) and cell.get("path")):
+            raise InputError(f"{self.names[index]} holds neither an image nor its path.")
+        return self.paths[shard].parent / cell["path"]  # as Dataset.to_parquet leaves images that it read from files
 
 
 def _columns(schema: Any, path: Path) -> tuple[str, str, list[str]]:
