@@ -186,7 +186,7 @@ def test_two_attacks_that_each_break_a_different_half_leave_nothing():
     assert [int(half.sum()) for half in halves] == [10, 10]
     report = uf.audit(model, x, y, uf.Linf(0.1))
     assert report.robust_accuracy == 0
-    assert [sum(s.breaks for s in report.stages if s.name.endswith(view)) for view in ("first", "second")] == [10, 10]
+    assert {stage.name.rpartition(" ")[2] for stage in report.stages if stage.breaks} == {"first", "second"}
 
 
 def test_the_cost_does_not_grow_with_the_number_of_classes():

@@ -72,11 +72,14 @@ def shell(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
     return copies[module]
 
 
-def _plain(module: nn.Module | None, kind: type[nn.Module]) -> bool:
-    """Whether `module` is a `kind` and nothing more: no subclass, hook or replaced `forward`."""
+def _plain(module: nn.Module | None, kind: type[nn.Module], *, watched: bool = False) -> bool:
+    """Whether `module` is a `kind` and nothing more: no subclass, replaced `forward` or hook.
+
+    If `watched`, it may have hooks on its output.
+    """
     if module is None or type(module) is not kind or "forward" in vars(module):
         return False
-    return not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return not ((module._forward_hooks and not watched) or module._forward_pre_hooks or module._backward_hooks)
 
 
 def _survey(view: View, model: nn.Module, sample: Tensor) -> tuple[Tensor, list[tuple[Any, Any]], int]:
@@ -115,8 +118,9 @@ def _rebuild(model: nn.Module, pairs: list[tuple[Any, Any]], sample: Tensor) -> 
     for module in model.modules():
         if isinstance(module, nn.Conv2d) and (weight := module._parameters.get("weight")) is not None:
             module._parameters["weight"] = channels_last(weight)  # type: ignore[assignment]
-            if sample.device.type == "cpu" and _plain(module, nn.Conv2d) and FirstConv.suits(module):
+            if sample.device.type == "cpu" and _plain(module, nn.Conv2d, watched=True) and FirstConv.suits(module):
                 replacements[module] = FirstConv(module)
+                replacements[module]._forward_hooks = module._forward_hooks
     for module in list(model.modules()):
         children = module._modules
         children.update({name: replacements[child] for name, child in children.items() if child in replacements})

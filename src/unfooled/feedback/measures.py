@@ -1,5 +1,6 @@
 """How far a feedback rule's gradients are from the true ones."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from unfooled.prediction import place, precision_of, run
 from unfooled.state import borrowed, seeded
 from unfooled.threats import unit
 
+BATCH = 256
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -27,23 +30,28 @@ class Alignment:
 
 
 def alignment(net: nn.Module, images: Any, labels: Any = None) -> Alignment:
-    """Compare the two gradients of the cross-entropy on one batch, in eval mode."""
+    """Compare the two gradients of the cross-entropy on these images, in eval mode."""
     learning = {name: layer.weight for name, layer in layers(net).items() if layer.weight.requires_grad}
-    both = []
+    false, true = ({name: torch.zeros_like(weight) for name, weight in learning.items()} for _ in range(2))
+    agreeing, signed = 0, 0
     with torch.inference_mode(False), borrowed(net):
         x, y = as_labelled(images, labels)
-        x = place(x, net).requires_grad_()
-        for context in false_gradients(net), nullcontext():
-            with context, seeded(0, x.device):  # a random network makes the same draws both times
-                scores = run(net, x, precision_of(net))
-                require_classes(y, scores.shape[1])
-                loss = F.cross_entropy(scores, y.to(x.device))
-                both.append(torch.autograd.grad(loss, [x, *learning.values()], allow_unused=True))
-    (false_pixels, true_pixels), *updates = zip(*both, strict=True)
+        for batch, classes in zip(x.split(BATCH), y.split(BATCH), strict=True):
+            batch, pixels = place(batch, net).requires_grad_(), []
+            for context, sums in (false_gradients(net), false), (nullcontext(), true):
+                with context, seeded(0, batch.device):  # a random network makes the same draws both times
+                    scores = run(net, batch, precision_of(net))
+                    require_classes(classes, scores.shape[1])
+                    loss = F.cross_entropy(scores, classes.to(batch.device), reduction="sum")
+                    found = torch.autograd.grad(loss, [batch, *learning.values()], materialize_grads=True)
+                pixels.append(found[0].sign())
+                sums.update({name: sums[name] + update for name, update in zip(learning, found[1:], strict=True)})
+            agreeing, signed = (
+                agreeing + int((pixels[0] * pixels[1] > 0).sum()),
+                signed + int(pixels[1].count_nonzero()),
+            )
     angles = {}
-    for name, (false, true) in zip(learning, updates, strict=True):
-        if false is not None and true is not None and true.any():
-            cosine = (unit(false.double()[None]) * unit(true.double()[None])).sum()
-            angles[name] = float(cosine.clamp(-1, 1).acos().rad2deg())
-    agree = false_pixels.sign() == true_pixels.sign()
-    return Alignment(angles, float(agree[true_pixels != 0].double().mean()))
+    for name in (name for name in learning if true[name].any()):
+        cosine = (unit(false[name].double()[None]) * unit(true[name].double()[None])).sum()
+        angles[name] = float(cosine.clamp(-1, 1).acos().rad2deg())
+    return Alignment(angles, agreeing / signed if signed else math.nan)
