@@ -100,6 +100,16 @@ def test_mixed_sizes_need_a_size_and_a_limit_is_spread_over_the_classes(folder, 
     assert (split.labels.tolist(), split.pixels[1].unique().tolist()) == ([3, 1, 0], [77])
 
 
+def test_a_model_that_checks_its_size_or_has_spare_outputs(folder, net):
+    def strict(x, net):
+        assert x.shape[2] == 224, "Input height doesn't match"
+
+    with pytest.raises(uf.InputError, match=r"doesn't match.*--size"):
+        uf.data.read(folder, Lambda(strict, net))
+    (net := small_cnn(6)).class_names = ("sea lion", "cat", "dog", "café")
+    check(uf.data.read(folder, net))
+
+
 def test_what_is_wrong_with_a_folder_is_named(folder, net):
     (folder / "cat/9.HEIC").write_text("from a telephone")
     with pytest.raises(uf.InputError, match=r"9\.HEIC can't be read"):

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from unfooled import __version__
-from unfooled.cli import attacking, auditing, networks, studies, training
+from unfooled.cli import attacking, auditing, defending, predicting, studies, training
 from unfooled.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-COMMANDS = studies.demo, auditing.audit, auditing.compare, attacking.attack, training.train, networks.defend
-for command in *COMMANDS, networks.predict, studies.reproduce:
+COMMANDS = studies.demo, auditing.audit, auditing.compare, attacking.attack, training.train, defending.defend
+for command in *COMMANDS, predicting.predict, studies.reproduce:
     app.command()(command)
 
 

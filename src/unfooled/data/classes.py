@@ -58,8 +58,10 @@ class Matching:
     @classmethod
     def of(cls, model: object, count: int, names: Sequence[str] | None = None) -> "Matching":
         """For `model`'s own classes, unless `names` take their place."""
-        own = getattr(model, "class_names", None)
-        return cls(count, names or own, getattr(model, "class_aliases", None) if own and len(own) == count else None)
+        own, aliases = getattr(model, "class_names", None), getattr(model, "class_aliases", ())
+        # A network may have more outputs than it was trained to use.
+        own = own and [*own, *map(str, range(len(own), count))]
+        return cls(count, names or own, aliases if len(aliases) == count else None)
 
     def knows(self, name: str) -> bool:
         return any(plain(name) in table for table in self.tables)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +18,6 @@ from unfooled.data.splits import Data, Split, spaced
 from unfooled.errors import InputError, require_count
 from unfooled.files import PathLike
 from unfooled.inputs import as_labelled
-from unfooled.prediction import predict
 
 
 def _splits(path: Path) -> dict[str | None, Collection]:
@@ -73,13 +71,14 @@ def _fit(splits: Sequence[Collection], model: nn.Module | None, classes: Classes
     found = distinct(splits)
     shape, count = sizes.shape_for([each.images for each in splits], model, size), len(found)
     mapping = classes if isinstance(classes, Mapping) else None
-    names: Any = getattr(model, "class_names", None) if classes is None or mapping is not None else classes
+    names = None if isinstance(classes, Mapping) else classes
     if model is None:
         names = names or found
         count = len(names)
     else:
         shape, count = sizes.probe(model, shape)
-    guessed = names is None and not mapping and len(found) == count and not all(plain(n).isdecimal() for n in found)
+    named = names or mapping or getattr(model, "class_names", None)
+    guessed = not named and len(found) == count and not all(plain(n).isdecimal() for n in found)
     names = found if guessed else names
     matching = Matching.of(model, count, names)
     labels = [matching.indices(each.labels, mapping) for each in splits]
@@ -157,7 +156,7 @@ def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> 
     """A named data set with `model`'s indices as its labels, if the model was made for its images and classes."""
     if (shape := sizes.shape_of(model) or data.shape) != data.shape:
         raise InputError(f"The network takes images of shape {shape}, but {data.name} has {data.shape}.")
-    count = predict(model, data.test.pixels[:2], seed=0).shape[1]
+    count = sizes.count_classes(model, data.shape)
     mapping = classes if isinstance(classes, Mapping) else None
     matching = Matching.of(model, count, None if isinstance(classes, Mapping) else classes)
     if not (matching.names or mapping) and count == len(data.classes):

@@ -45,12 +45,21 @@ def shape_for(sources: Iterable[Images], model: nn.Module | None, size: Size) ->
     return max(shape[0] for shape in shapes), *(sides or found[0])
 
 
+def count_classes(model: nn.Module, shape: Shape) -> int:
+    try:
+        return predict(model, torch.zeros(2, *shape), seed=0).shape[1]
+    except InputError:
+        raise
+    except (AssertionError, ValueError, IndexError, TypeError) as error:  # as a model's own check of the size raises
+        raise InputError(f"The model failed on images of shape {shape}: {error}") from error
+
+
 def probe(model: nn.Module, shape: Shape) -> tuple[Shape, int]:
     """The shape, with the channels that the model takes, and its number of classes."""
     failure = None
     for channels in shape[:1] if shape_of(model) else dict.fromkeys((shape[0], 3, 1)):
         try:
-            return (channels, *shape[1:]), predict(model, torch.zeros(2, channels, *shape[1:]), seed=0).shape[1]
+            return (channels, *shape[1:]), count_classes(model, (channels, *shape[1:]))
         except InputError as error:
             failure = failure or error
     raise InputError(f"{failure} If the model takes another size, give it with --size.")
