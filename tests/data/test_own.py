@@ -104,7 +104,7 @@ def test_a_model_that_checks_its_size_or_has_spare_outputs(folder, net):
     def strict(x, net):
         assert x.shape[2] == 224, "Input height doesn't match"
 
-    with pytest.raises(uf.InputError, match=r"doesn't match.*--size"):
+    with pytest.raises(uf.InputError, match=r"(?s)doesn't match.*--size"):
         uf.data.read(folder, Lambda(strict, net))
     (net := small_cnn(6)).class_names = ("sea lion", "cat", "dog", "café")
     check(uf.data.read(folder, net))

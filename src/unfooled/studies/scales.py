@@ -56,8 +56,8 @@ SMOKE = Scale(
     attack_steps=2,
     rounds=1,
     queries=4,
-    combined_epochs=2,
-    combined_width=4,
+    combined_epochs=4,
+    combined_width=8,
     combined_images=4,
 )
 LAPTOP = Scale(
