@@ -1,4 +1,7 @@
 import dataclasses
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -54,3 +57,9 @@ def test_own_network_and_tensors():
     assert history.epochs[-1].loss < 0.6 * history.epochs[0].loss
     with pytest.raises(uf.InputError, match="classes are 0 to 1"):
         uf.train(small_cnn(classes=2), (x, y))
+
+
+def test_a_narrow_resnet_trains_on_several_threads(tmp_path):
+    line = "-m unfooled train --data mnist-5k --model resnet18 --width 4 --epochs 2 --device cpu --out net"
+    subprocess.run([sys.executable, *line.split()], cwd=tmp_path, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)
+    assert uf.training.accuracy(uf.load(tmp_path / "net"), uf.data.load("mnist-5k").test) > 0.5

@@ -15,10 +15,14 @@ class Block(nn.Module):
     def __init__(self, before: int, after: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(*_convolution(before, after, 3, stride), nn.ReLU(), *_convolution(after, after, 3, 1))
-        self.shortcut = nn.Identity() if stride == 1 else nn.Sequential(*_convolution(before, after, 1, stride))
+        self.shortcut = nn.Identity() if stride == 1 else nn.Sequential(*_convolution(before, after, 1, 1))
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.body(x) + self.shortcut(x)).relu()
+        # The same function as a strided 1 × 1 convolution, whose weight gradient crashes PyTorch 2.13 on a CPU with
+        # several threads, the channels last, and fewer than 16 of them.
+        kept = x if self.stride == 1 else x[:, :, :: self.stride, :: self.stride]
+        return (self.body(x) + self.shortcut(kept)).relu()
 
 
 class ResNet18(Architecture):
