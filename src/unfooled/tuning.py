@@ -118,8 +118,10 @@ class _Search:
     def _right(self, model: nn.Module, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         return predict(model, x).argmax(1) == self.y[rows]
 
-    def _merit(self, trial: Trial) -> tuple[float, float, float]:
-        return min(trial.clean, self.least_clean), trial.robust, trial.clean
+    def _merit(self, trial: Trial) -> tuple[float, ...]:
+        """Between equally accurate votes, the one with fewer steps and layers wins."""
+        work = trial.settings.get("steps", 0) * len(trial.settings.get("layers", ()))
+        return min(trial.clean, self.least_clean), trial.robust, trial.clean, -work
 
     def _note(self, trial: Trial) -> Trial:
         self.trials.append(trial)

@@ -29,7 +29,9 @@ def vote_picture(explanation: Explanation) -> bytes:
     against = Counter(ballot for ballot in ballots if ballot != vote.bare_answer)
     if vote.answer != vote.bare_answer:
         outcome = f"{against[vote.answer]} of {len(ballots)} copies overrule {name(vote.bare_answer)}"
+    elif not against:
+        outcome = f"all {len(ballots)} copies agree"
     else:
-        outcome = f"at most {max(against.values(), default=0)} of {len(ballots)} copies agree on another label"
+        outcome = f"at most {max(against.values())} of {len(ballots)} copies agree on another label"
     title = f"The answer is {name(vote.answer)}: {outcome}, and the quorum is {vote.quorum}"
     return image_grid(title, [*rows, [None, *((0.5 + scale * change, f"Change × {scale:.3g}") for change in changes)]])

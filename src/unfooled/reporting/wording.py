@@ -139,7 +139,7 @@ def gain(comparison: Comparison, within_limit: bool) -> str:
     if pair.gain > 0 and pair.p_value < 0.05:
         text = f"The defence gains {change}" + " The audit doubts that figure." * (not defended.trusted)
     else:
-        text = f"No gain{' beyond chance' * (pair.gain > 0)}: {change} Try adversarial training: train --eps."
+        text = f"No gain{' beyond chance' * (pair.gain > 0)}: {change}"
     return text + " No settings stayed within the allowed loss of clean accuracy; these lose least." * (
         not within_limit
     )
