@@ -8,7 +8,11 @@ from torch import Tensor
 
 from unfooled.attacks.bounded import Ascent, BoundedAttack
 from unfooled.attacks.loop import Job, Rows, Rule
-from unfooled.threats import L1
+from unfooled.threats import L1, Threat
+
+
+def default_step_size(threat: Threat, steps: int) -> float:
+    return (10 if isinstance(threat, L1) else 2.5) * threat.eps / steps
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class PGD(BoundedAttack):
 class _Descent(Ascent):
     def __init__(self, job: Job, attack: PGD, rows: Rows) -> None:
         super().__init__(job, attack.steps, attack, attack.loss, rows)
-        self.size = attack.step_size or (10 if isinstance(self.threat, L1) else 2.5) * self.threat.eps / attack.steps
+        self.size = attack.step_size or default_step_size(self.threat, attack.steps)
 
     def advance(self, rows: Rows, step: int) -> Tensor:
         return self.threat.ascend(rows.x, rows.gradient, self.size, rows.origin, step / self.steps)

@@ -66,10 +66,8 @@ def defend(
     if eps is None and norm.lower() != "linf":
         raise InputError(f"--norm {norm} needs a radius: give --eps.")
     net: Any = sources.network(model, device, weights, mean, std)
-    images = sources.Source(data, data_dir, classes, size).splits(net).with_test_split()
+    images = sources.Source(data, data_dir, classes, size).to_learn_from(net).with_test_split()
     net.class_names = images.classes
-    if isinstance(net, uf.models.Prepared):
-        net.shape = images.shape
     threat = options.threat(norm, eps or ("0.1" if images.shape[0] == 1 else "8/255"))
     count = min(validation, len(images.validation))
     print(f"Choosing settings on {count} validation images, at {threat}, for at most {loss:.1%} of clean accuracy")

@@ -82,10 +82,17 @@ class Source:
 
     def splits(self, net: Any) -> "uf.data.Data":
         """All of the data, in memory, for `net` or for a network that is yet to be built."""
-        if not self.is_named:
-            return uf.data.read_splits(self.name, net, **self._reading)
-        data = uf.data.load(self.name, self.data_dir)
-        return data if net is None else uf.data.relabelled(data, net, self._reading["classes"])
+        if self.is_named:
+            data = uf.data.load(self.name, self.data_dir)
+            return data if net is None else uf.data.relabelled(data, net, self._reading["classes"])
+        return uf.data.read_splits(self.name, net, **self._reading)
+
+    def to_learn_from(self, net: Any) -> "uf.data.Data":
+        """The splits, for a network that will be saved. A user's own gets their shape, to be saved with it."""
+        data = self.splits(net)
+        if isinstance(net, uf.models.Prepared):
+            net.shape = data.shape
+        return data
 
     def test(self, net: Any, limit: int | None) -> tuple[Any, Any, list[str] | None]:
         """The images and labels for an attack or an audit, and the images' names. `net` gets its classes' names."""

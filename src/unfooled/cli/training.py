@@ -108,9 +108,7 @@ def train(
             )
         head = source.class_names() if model.startswith("timm:") and not (weights or classes) else None
         net = sources.network(model, device, weights, mean, std, seed=seed, classes=head)
-        images = source.splits(net)
-        if isinstance(net, uf.models.Prepared):
-            net.shape = images.shape
+        images = source.to_learn_from(net)
     if rule is not None:
         uf.feedback.convert(net, rule, seed=seed)
     if team.leads and not source.is_named:

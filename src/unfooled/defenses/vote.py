@@ -154,15 +154,18 @@ class KernelVote(Wrapper):
         noise = centred(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
         return Draws(counts.cumsum(0) - counts + within, noise)
 
-    def _parts(self, x: Tensor, draws: Draws | None = None) -> Iterator[tuple[Tensor, Draws]]:
-        """The smoothed images with their draws, a bounded number at a time."""
+    def _smoothed(self, x: Tensor) -> Tensor:
         if x.shape[1:] != self.samples.shape[1:]:
             raise InputError(
                 f"The vote's samples have the shape {tuple(self.samples.shape[1:])}, and these images "
                 f"{tuple(x.shape[1:])}. Kernel matrices of different sizes can't be compared."
             )
+        return median(place(x.detach().clone(), self.net).clamp_(0, 1))
+
+    def _parts(self, x: Tensor, draws: Draws | None = None) -> Iterator[tuple[Tensor, Draws]]:
+        """The smoothed images with their draws, a bounded number at a time."""
+        smooth = self._smoothed(x)
         self._prepare()
-        smooth = median(place(x.detach().clone(), self.net).clamp_(0, 1))
         if draws is not None:
             yield smooth, draws
             return
@@ -212,7 +215,8 @@ class KernelVote(Wrapper):
     def toward(self, x: Tensor, samples: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Smooth each image and move it toward a smoothed sample of your own; also each layer's loss before that."""
         with _private(x.device):
-            smooth, goals = (torch.cat([part for part, _ in self._parts(each)]) for each in (x, samples))
+            smooth, goals = self._smoothed(x), self._smoothed(samples)
+            self._prepare()
             moved = self._matcher.transform(smooth, centred(smooth), self._matcher.matrices(goals))
             return moved, self._matcher.losses(smooth, goals)
 

@@ -44,8 +44,7 @@ def name_of(system: System) -> str:
 
 def choose(shop: Workshop, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
     """The paper has no settings for digits, so they are chosen on validation images."""
-    fixed = {} if scale.transform_steps == 10 else {"steps": scale.transform_steps}
-    choice = uf.defend(net, shop.data(scale.digits), THREAT, images=scale.validation, fixed=fixed)
+    choice = uf.defend(net, shop.data(scale.digits), THREAT, images=scale.validation, fixed=scale.fixed_settings)
     return {"settings": [choice.chosen.settings]}
 
 
@@ -77,35 +76,21 @@ def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
     def shares(system: System, column: str) -> Shares:
         return Shares.of([results[name_of(system)][column]])
 
+    def gain(text: str, first: System, second: System) -> Claim:
+        protocol, audit = ((shares(first, c) - shares(second, c)).estimate for c in ("bim", "audit"))
+        return Claim(text=text, measure=f"its gain at {THREAT}", paper="none", protocol=protocol, audit=audit)
+
     claims = []
     for system in SYSTEMS:
-        for part in [each for each in system if each in (FA, VOTE)][-1:]:
-            without = tuple(each for each in system if each != part)
-            protocol, audit = ((shares(system, c) - shares(without, c)).estimate for c in ("bim", "audit"))
-            claims.append(
-                Claim(
-                    text=f"{part.capitalize()} adds to {name_of(without)}",
-                    measure=f"its gain at {THREAT}",
-                    paper="none",
-                    protocol=protocol,
-                    audit=audit,
-                )
-            )
+        if added := [each for each in system if each in (FA, VOTE)]:
+            without = tuple(each for each in system if each != added[-1])
+            claims.append(gain(f"{added[-1].capitalize()} adds to {name_of(without)}", system, without))
     for first, second in (
         (("CNN", ROBUST), ("CNN",)),
         (("attention",), ("CNN",)),
         (("attention", ROBUST), ("CNN", ROBUST)),
     ):
-        protocol, audit = ((shares(first, c) - shares(second, c)).estimate for c in ("bim", "audit"))
-        claims.append(
-            Claim(
-                text=f"{name_of(first)} beats {name_of(second)}",
-                measure=f"its gain at {THREAT}",
-                paper="none",
-                protocol=protocol,
-                audit=audit,
-            )
-        )
+        claims.append(gain(f"{name_of(first)} beats {name_of(second)}", first, second))
     costs = [min(results[name_of(system)]["seconds"]) / min(results["CNN"]["seconds"]) for system in SYSTEMS]
     columns = {"clean": "clean", f"audited at {THREAT}": "audit"}
     lines = [

@@ -33,6 +33,11 @@ class Scale:
     combined_width: int
     combined_images: int
 
+    @property
+    def fixed_settings(self) -> dict[str, int]:
+        """Those of the vote's that validation may not change: a scale that cuts the paper's 10 steps keeps its own."""
+        return {} if self.transform_steps == 10 else {"steps": self.transform_steps}
+
 
 SMOKE = Scale(
     "smoke",

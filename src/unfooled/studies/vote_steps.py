@@ -98,9 +98,8 @@ class Bench:
 
     def validate(self, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
         """The validation study, on images held out of the training set."""
-        fixed = {} if self.scale.transform_steps == 10 else {"steps": self.scale.transform_steps}
         data = self.shop.data(self.scale.objects)
-        choice = uf.defend(net, data, uf.Linf(EPS), images=self.scale.validation, fixed=fixed)
+        choice = uf.defend(net, data, uf.Linf(EPS), images=self.scale.validation, fixed=self.scale.fixed_settings)
         return {"trials": [asdict(trial) for trial in (choice.bare, *choice.trials)]}
 
     def figure_4(self) -> bytes:

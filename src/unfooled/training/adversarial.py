@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unfooled import feedback
+from unfooled.attacks.pgd import default_step_size
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.feedback.layers import FeedbackLayer
 from unfooled.state import MODAL
-from unfooled.threats import L1, Threat, require_threat
+from unfooled.threats import Threat, require_threat
 from unfooled.training.objectives import fit
 
 Loss = Callable[[Tensor], Tensor]  # from images to the number that an attacker raises
@@ -37,6 +38,10 @@ def _gradient(net: nn.Module, loss: Loss, x: Tensor) -> Tensor:
     with _as_attacked(net):
         value = loss(leaf := x.detach().requires_grad_())
     return torch.autograd.grad(value, leaf)[0].nan_to_num(0, 0, 0).contiguous()
+
+
+def _cross_entropy(net: nn.Module, labels: Tensor) -> Loss:
+    return lambda x: F.cross_entropy(fit(net, x, labels)[1], labels)
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
@@ -80,14 +85,14 @@ class PGDTraining(Adversarial):
 
     def _climb(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
         threat = self.threat
-        size = self.step_size or (10 if isinstance(threat, L1) else 2.5) * threat.eps / self.steps
+        size = self.step_size or default_step_size(threat, self.steps)
         x = threat.sample(images)
         for step in range(self.steps):
             x = threat.ascend(x, _gradient(net, loss, x), size, images, step / self.steps)
         return x
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return fit(net, self._climb(net, lambda x: F.cross_entropy(fit(net, x, labels)[1], labels), images), labels)[0]
+        return fit(net, self._climb(net, _cross_entropy(net, labels), images), labels)[0]
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ class NFGSM(Adversarial):
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         x = torch.lerp(images, self.threat.sample(images), self.noise).clamp_(0, 1)
-        gradient = _gradient(net, lambda x: F.cross_entropy(fit(net, x, labels)[1], labels), x)
+        gradient = _gradient(net, _cross_entropy(net, labels), x)
         return fit(net, self.threat.step(x, gradient, self.threat.eps).clamp_(0, 1), labels)[0]
 
 
