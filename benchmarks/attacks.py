@@ -127,6 +127,8 @@ def main() -> None:
     print(hardware(args.device))
     for size, model_name, name in product(sorted(args.images), args.models, args.attacks):
         model, x, y = reference_case(args.reference, model_name, size, args.device)
+        if x.is_cuda:  # starting CUDA's libraries is nobody's time
+            model(x.clone().requires_grad_()).sum().backward()
         for threat in threats(name, model_name):
             key = {"attack": name, "norm": threat.norm, "model": model_name}
             earlier = [each for each in heats if key.items() <= each.items()]

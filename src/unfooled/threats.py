@@ -19,7 +19,9 @@ Size = float | Tensor  # one value for all images, or one for each
 
 def per_image(values: Size, like: Tensor) -> Tensor:
     """Shape one value per image so that it broadcasts over `like`."""
-    return torch.as_tensor(values, dtype=like.dtype, device=like.device).view(-1, *[1] * (like.ndim - 1))
+    if not isinstance(values, Tensor):  # copying a number to a GPU would wait for all that is under way there
+        return like.new_full((1,) * like.ndim, values)
+    return values.to(like).view(-1, *[1] * (like.ndim - 1))
 
 
 def room(x: Tensor, direction: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 import dataclasses
 import json
+import os
+from functools import partial
 
 import pytest
 import torch
+from in_workers import labels_and_process, total_and_process
 from scipy import stats
 
 import unfooled as uf
@@ -10,6 +13,7 @@ from unfooled.cli import main
 from unfooled.reporting.studies import Claim, Study
 from unfooled.studies import SCALES, reproduce
 from unfooled.studies.estimates import Shares
+from unfooled.studies.schedule import finish
 from unfooled.studies.workshop import Network, Step, Workshop, right
 
 FILES = {
@@ -45,15 +49,28 @@ def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
         return {"right": right(net, x, y), "label": y}
 
     def run(out):
-        shop = Workshop(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"), said.append)
-        return shop.run([Step("one", [network], 40, 1e9, measure)])["one"]
+        shop = Workshop(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"))
+        return finish(shop, [Step("one", [network], 40, 1e9, measure)], 1, said.append)["one"]
 
     with pytest.raises(KeyboardInterrupt):
         run("a")
     assert run("a")["label"] == list(range(10)) * 4
     assert seen == [16, 16, 16, 8]
     assert json.dumps(run("a")) == json.dumps(run("b"))
-    assert sum(line.startswith("Training") for line in said) == 1
+    assert sum("Training" in line for line in said) == 1
+
+
+def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(tmp_path):
+    shop = Workshop(tmp_path, tmp_path / "networks", None, torch.device("cpu"))
+    nets = [Network("cnn", "mnist-5k", sizes={"width": 2}, recipe={"steps": 5})]
+    first = Step("first", nets, 40, 1e5, labels_and_process)
+    second = Step("second", nets, 1, 1e12, partial(total_and_process, shop, first), after=[first])
+    timed = dataclasses.replace(second, name="timed", alone=True)
+    results = finish(shop, [first, second, timed], 2, print)
+    assert results["first"]["label"] == list(range(10)) * 4
+    assert results["second"]["total"] == results["timed"]["total"] == [180]
+    assert results["timed"]["process"] == [os.getpid()]
+    assert os.getpid() not in results["first"]["process"] + results["second"]["process"]
 
 
 def test_intervals_over_images_and_over_seeds():

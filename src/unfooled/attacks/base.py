@@ -110,7 +110,7 @@ class Attack(ABC):
             view = real if via is None else real.showing(via, exact=False, precision=precision_of(via))
             if len(x) * getattr(self, "steps", 1) >= WORTH_TUNING:
                 view = tuned(view, first, resize=batch_size is None)
-                real.batch_size = view.batch_size
+                real.batch_size, real.padded = view.batch_size, view.padded and via is None
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
             parts = []
             count = -(-len(x) // block_size(first))

@@ -47,6 +47,7 @@ def tuned(view: View, sample: Tensor, *, resize: bool = True) -> View:
             continue
         tolerance = (1e-2 if sample.is_cuda else 1e-4) * float(expected.nan_to_num(0, 0, 0).abs().max())
         if torch.allclose(answers, expected, rtol=0, atol=tolerance, equal_nan=True):
+            twin.padded = sample.is_cuda and not any(module.training for module in modules)
             return twin
         break
     return view.showing(view.model, batch_size=twin.batch_size)

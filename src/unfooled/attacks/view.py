@@ -41,9 +41,10 @@ class Passes:
 
 @dataclass
 class Room:
-    """The most images that the device's memory has been found to hold at once."""
+    """The most images that the device's memory has been found to hold at once, and the `largest` batch so far."""
 
     images: float = math.inf
+    largest: int = 0
 
 
 @dataclass
@@ -57,6 +58,7 @@ class View:
     exact: bool = True
     precision: torch.dtype | None = None  # of the images that the model takes
     rounding: float = 3e-5  # how much of their size its scores may differ by, at another batch size
+    padded: bool = False  # fills batches up to a few sizes, since cuDNN plans anew for each size that it meets
     check: Callable[[int], None] | None = None  # told the number of classes, after the first pass
 
     @classmethod
@@ -87,6 +89,15 @@ class View:
     def fitting_size(self) -> int:
         return int(min(self.batch_size, self.room.images))
 
+    def _run_padded(self, x: Tensor) -> Tensor:
+        if not (self.padded and len(x)):
+            return self.run(x)
+        self.room.largest = size = min(max(self.room.largest, len(x)), self.fitting_size)
+        while size >= 2 * len(x) and 16 * size >= self.room.largest and size > 1:
+            size //= 2
+        filling = x[:1].detach().expand(size - len(x), *x.shape[1:])
+        return self.run(torch.cat([x, filling]))[: len(x)]
+
     def _in_batches(self, work: Callable[..., T], *columns: Tensor) -> list[T]:
         """Equal parts, so that no nearly empty batch is left over. They are halved until they fit in memory."""
         count = columns[0].shape[0]
@@ -104,7 +115,7 @@ class View:
 
     def scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            parts = self._in_batches(self.run, x)
+            parts = self._in_batches(self._run_padded, x)
             return parts[0].detach() if len(parts) == 1 else torch.cat(parts)
 
     def gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,11 +125,12 @@ class View:
 
     def _gradient(self, loss: Loss, x: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor]:
         leaf = x.detach().requires_grad_()
-        scores = self.run(leaf)
+        before = self.passes.forward
+        scores = self._run_padded(leaf)
         if not scores.requires_grad:
             raise NoGradientError
         (gradient,) = torch.autograd.grad(loss(scores, *arguments).sum(), leaf, allow_unused=True)
         if gradient is None:
             raise NoGradientError
-        self.passes.backward += len(x)
+        self.passes.backward += self.passes.forward - before
         return scores.detach(), gradient.contiguous()

@@ -35,12 +35,13 @@ def reproduce(
     networks: Annotated[
         Path | None, typer.Option(help="A folder of trained networks that runs share. By default, one inside --out.")
     ] = None,
+    workers: Annotated[int, typer.Option(help="Processes that share the steps. On a GPU, several pay.")] = 1,
     data_dir: options.DataDir = None,
     device: options.Device = None,
 ) -> None:
     """Repeat a paper's experiments its own way, and set the audit's figures beside them."""
     from unfooled.studies import reproduce
 
-    record = reproduce(study, out, scale=scale, networks=networks, data_dir=data_dir, device=device)
+    record = reproduce(study, out, scale=scale, networks=networks, data_dir=data_dir, device=device, workers=workers)
     options.show(uf.reporting.table(record.claim_rows(), record.CLAIM_COLUMNS))
     print(f"The page is {out / 'report.html'}")

@@ -60,9 +60,9 @@ def transformed(net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     return columns | {f"rotation {degrees}": right(net, natural.rotation(x, degrees), y) for degrees in TURNS}
 
 
-def agreement(untrained: nn.Module, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, list[float]]:
+def agreement(shop: Workshop, network: Network, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, list[float]]:
     """The share of each image's pixels where the gradient through B has the true sign: equations 13 and 14."""
-    pairs = list(zip(x.split(1), y.split(1), strict=True))
+    pairs, untrained = list(zip(x.split(1), y.split(1), strict=True)), shop.untrained(network)
     shares = ([uf.feedback.alignment(each, *pair).sign_agreement for pair in pairs] for each in (untrained, net))
     # An image on which the loss has underflowed has no true sign to agree with.
     return {when: [0.5 if s != s else s for s in own] for when, own in zip(("before", "after"), shares, strict=True)}
@@ -89,9 +89,7 @@ def steps(shop: Workshop, scale: Scale) -> list[Step]:
                 if data == "MNIST":
                     planned.append(Step(f"{name}: transformations", [net], scale.attacked, 6 * dear, transformed))
                 if kind == FA:
-                    planned.append(
-                        Step(f"{name}: signs", [net], scale.audited, 30, partial(agreement, shop.untrained(net)))
-                    )
+                    planned.append(Step(f"{name}: signs", [net], scale.audited, 30, partial(agreement, shop, net)))
     return planned
 
 
@@ -247,8 +245,8 @@ class Findings:
         ]
 
 
-def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
-    found = Findings(scale, shop.run(steps(shop, scale)))
+def report(_shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
+    found = Findings(scale, results)
     ours, theirs = ("{:,}, {:,} and {:,}".format(*s.table1_steps, s.attention_steps) for s in (scale, PAPER))
     departures = [
         f"The data sets are {scale.digits} for MNIST and {scale.objects} for CIFAR-10.",

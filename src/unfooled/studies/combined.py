@@ -1,6 +1,6 @@
 """Do the defences add up? Each alone, in pairs, and with adversarial training, on the digits."""
 
-import time
+import timeit
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,7 +11,7 @@ import unfooled as uf
 from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
 from unfooled.studies.estimates import Shares
 from unfooled.studies.scales import Scale
-from unfooled.studies.workshop import Network, Step, Workshop
+from unfooled.studies.workshop import Network, Results, Step, Workshop
 
 THREAT = uf.Linf(0.1)  # plain networks keep some accuracy here, so that a gain or a loss can show
 FA, VOTE, ROBUST = "feedback alignment", "vote", "adversarial training"
@@ -48,31 +48,48 @@ def choose(shop: Workshop, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor)
     return {"settings": [choice.chosen.settings]}
 
 
-def measure(shop: Workshop, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Any]:
-    if VOTE in system:
-        (settings,), train = shop.results[f"{name_of(system)}: settings"]["settings"], shop.data(scale.digits).train
-        net = uf.defenses.KernelVote(net, train.pixels, train.labels, **settings)
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        uf.predict(net, x).cpu()
-        times.append((time.perf_counter() - began) / len(x))
-    report = uf.audit(net, x, y, THREAT, effort=scale.effort)
-    static = uf.attacks.BIM()(net, x, y, THREAT, via=net.net if isinstance(net, uf.defenses.KernelVote) else None)
-    return {"clean": report.clean, "audit": report.robust, "bim": ~static.success, "seconds": [min(times)]}
+def choice(shop: Workshop, scale: Scale, system: System) -> Step:
+    name, passes = f"{name_of(system)}: settings", 250 * scale.transform_steps * scale.validation
+    return Step(name, [network(scale, system)], 1, passes, partial(choose, shop, scale), divisible=False)
 
 
-def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
-    steps = []
-    for system in SYSTEMS:
-        net, name = [network(scale, system)], name_of(system)
-        if VOTE in system:
-            passes = 250 * scale.transform_steps * scale.validation
-            steps.append(Step(f"{name}: settings", net, 1, passes, partial(choose, shop, scale), divisible=False))
+def assembled(shop: Workshop, scale: Scale, system: System, net: nn.Module) -> nn.Module:
+    if VOTE not in system:
+        return net
+    (settings,), train = shop.result(choice(shop, scale, system))["settings"], shop.data(scale.digits).train
+    return uf.defenses.KernelVote(net, train.pixels, train.labels, **settings)
+
+
+def attack(shop: Workshop, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+    model = assembled(shop, scale, system, net)
+    report = uf.audit(model, x, y, THREAT, effort=scale.effort)
+    static = uf.attacks.BIM()(model, x, y, THREAT, via=net if VOTE in system else None)
+    return {"clean": report.clean, "audit": report.robust, "bim": ~static.success}
+
+
+def time_all(shop: Workshop, scale: Scale, *given: Any) -> dict[str, list[float]]:
+    """The best of three times that each system takes to answer."""
+    *nets, x, _ = given
+
+    def seconds(model: nn.Module) -> float:
+        return min(timeit.repeat(lambda: uf.predict(model, x).cpu(), number=1, repeat=3))
+
+    return {"seconds": [seconds(assembled(shop, scale, *pair)) for pair in zip(SYSTEMS, nets, strict=True)]}
+
+
+def steps(shop: Workshop, scale: Scale) -> list[Step]:
+    choices = {system: choice(shop, scale, system) for system in SYSTEMS if VOTE in system}
+    planned, nets = list(choices.values()), [network(scale, system) for system in SYSTEMS]
+    for system, net in zip(SYSTEMS, nets, strict=True):
         passes = 600 * scale.transform_steps if VOTE in system else 600 if "attention" in system else 60
-        steps.append(Step(name, net, scale.combined_images, passes, partial(measure, shop, scale, system)))
-    results = shop.run(steps)
+        measure, after = partial(attack, shop, scale, system), [choices[system]] if VOTE in system else []
+        planned.append(Step(name_of(system), [net], scale.combined_images, passes, measure, after=after))
+    timing, passes = partial(time_all, shop, scale), 100 * scale.transform_steps
+    cost = Step("cost", nets, scale.combined_images, passes, timing, False, list(choices.values()), alone=True)
+    return [*planned, cost]
 
+
+def report(_shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
     def shares(system: System, column: str) -> Shares:
         return Shares.of([results[name_of(system)][column]])
 
@@ -91,7 +108,7 @@ def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
         (("attention", ROBUST), ("CNN", ROBUST)),
     ):
         claims.append(gain(f"{name_of(first)} beats {name_of(second)}", first, second))
-    costs = [min(results[name_of(system)]["seconds"]) / min(results["CNN"]["seconds"]) for system in SYSTEMS]
+    costs = [seconds / results["cost"]["seconds"][0] for seconds in results["cost"]["seconds"]]
     columns = {"clean": "clean", f"audited at {THREAT}": "audit"}
     lines = [
         Line(name=name, x=costs, y=[shares(s, c).estimate for s in SYSTEMS], colour=n)

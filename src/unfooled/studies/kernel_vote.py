@@ -12,6 +12,7 @@ from unfooled.studies.vote_steps import (
     ABLATED,
     ABLATIONS,
     ADVERSARIAL,
+    AUDIT,
     AUDITS,
     DEEP,
     EARLY,
@@ -22,10 +23,9 @@ from unfooled.studies.vote_steps import (
     SQUARED,
     Bench,
 )
-from unfooled.studies.workshop import Results, Workshop
+from unfooled.studies.workshop import Results, Step, Workshop
 
 COLUMNS = "clean", *SMALLEST, "BIM 4/255", MAIN
-AUDIT = "audit 8/255"
 TABLE_2 = {
     (PLAIN, NONE, "A"): (95.8, 0.0, 0.0, 0.0, 0.0, 0.0),
     (PLAIN, EARLY, "A"): (92.8, 92.7, 93.0, 88.5, 32.5, 4.7),
@@ -214,15 +214,19 @@ class Findings:
         ]
 
 
-def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
-    bench = Bench(shop, scale)
-    found = Findings(scale, shop.run(bench.steps()))
+def steps(shop: Workshop, scale: Scale) -> list[Step]:
+    return Bench(shop, scale).steps()
+
+
+def report(shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
+    found = Findings(scale, results)
     departures = [
         f"The data set is {scale.objects}, with validation images held out of the training set and not the test set.",
         f"ResNet-18 has width {scale.width} (paper: 64). It trains with AdamW for {scale.epochs[0]} epochs plainly, "
         f"and for {scale.epochs[1]} of 5 replays by free TRADES (paper: 100 each).",
-        f"The main claim has {scale.main:,} test images, scenario A {scale.static:,}, and the rest {scale.adaptive:,} "
-        f"(paper: 1,000). The validation study has {scale.validation} (paper: 400).",
+        f"The main claim has {scale.main:,} test images, scenario A {scale.static:,}, the other cells at 8/255 "
+        f"{scale.compared:,}, and the rest {scale.adaptive:,} (paper: 1,000). The validation study has "
+        f"{scale.validation} (paper: 400).",
         f"A copy takes {scale.transform_steps} steps (paper: 10), BIM {scale.attack_steps} (20), Carlini-Wagner "
         f"{scale.rounds} rounds (15), and Boundary {scale.queries:,} queries. The audit's effort is {scale.effort}.",
         "The attacks are this library's, with Foolbox's settings. Its DeepFool compares the classes only at the first "
@@ -239,4 +243,4 @@ def run(shop: Workshop, scale: Scale) -> tuple[Study, dict[str, bytes]]:
         tables=found.tables(),
         plots=found.plots(),
     )
-    return study, {"figure-4": bench.figure_4()}
+    return study, {"figure-4": Bench(shop, scale).figure_4()}

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from unfooled.errors import InputError, choose
+from unfooled.errors import InputError, choose, require_count
 from unfooled.files import PathLike, claim_folder, write_atomically
 from unfooled.reporting.studies import Study
 from unfooled.state import pick_device
 from unfooled.studies import bio, combined, kernel_vote
 from unfooled.studies.scales import SCALES, Scale
+from unfooled.studies.schedule import finish
 from unfooled.studies.workshop import Workshop
 
-STUDIES = {"bio": bio.run, "kernel-vote": kernel_vote.run, "combined": combined.run}
+STUDIES = {"bio": bio, "kernel-vote": kernel_vote, "combined": combined}  # each has `steps` and `report`
 
 
 def reproduce(
@@ -23,19 +24,23 @@ def reproduce(
     networks: PathLike | None = None,
     data_dir: PathLike | None = None,
     device: str | None = None,
+    workers: int = 1,
     say: Callable[[str], None] = partial(print, flush=True),  # noqa: B008
 ) -> Study:
     """Run a study, or finish one that was started in `out`, and write its page and data there.
 
-    Trained networks are kept in the folder `networks`, and reused by any run that needs the same ones.
+    Trained networks are kept in the folder `networks`, and reused by any run that needs the same ones. Several
+    `workers` are processes that share the steps; a script that asks for them needs `if __name__ == "__main__"`.
     """
-    run, folder, place = choose("study", study, STUDIES), Path(out), pick_device(device)
+    require_count("workers", workers, most=64)
+    chosen, folder, place = choose("study", study, STUDIES), Path(out), pick_device(device)
     scale = scale if isinstance(scale, Scale) else choose("scale", scale, SCALES)
     claim_folder(folder, "reproduce")
     mark, settings = folder / "steps" / "settings.txt", f"{study}\n{scale!r}\n".encode()
     if mark.exists() and mark.read_bytes() != settings:
         raise InputError(f"{folder} holds another study, or another scale. Choose a new folder, or remove it.")
     write_atomically(mark, settings)
-    record, pictures = run(Workshop(folder, Path(networks or folder / "networks"), data_dir, place, say), scale)
+    shop = Workshop(folder, Path(networks or folder / "networks"), Path(data_dir) if data_dir else None, place)
+    record, pictures = chosen.report(shop, scale, finish(shop, chosen.steps(shop, scale), workers, say))
     record.save(folder, pictures)
     return record

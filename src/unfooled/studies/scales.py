@@ -32,6 +32,7 @@ class Scale:
     combined_epochs: int
     combined_width: int
     combined_images: int
+    compared: int = 100  # kernel-vote: test images at 8/255 for the votes that the main one is compared with
 
     @property
     def fixed_settings(self) -> dict[str, int]:
@@ -64,6 +65,7 @@ SMOKE = Scale(
     combined_epochs=4,
     combined_width=8,
     combined_images=4,
+    compared=2,
 )
 LAPTOP = Scale(
     "laptop",
@@ -73,12 +75,12 @@ LAPTOP = Scale(
     trained_on=None,
     seeds=3,
     table1_steps=(5_000, 15_000),
-    attention_steps=100_000,
+    attention_steps=50_000,
     attacked=2_000,
     audited=300,
     radii=5,
     width=16,
-    epochs=(12, 3),
+    epochs=(20, 5),
     main=1_000,
     static=200,
     adaptive=16,
@@ -116,5 +118,6 @@ PAPER = Scale(
     combined_epochs=60,
     combined_width=32,
     combined_images=1_000,
+    compared=1_000,
 )
 SCALES = {scale.name: scale for scale in (SMOKE, LAPTOP, PAPER)}

@@ -21,8 +21,8 @@ VOTES = {PLAIN: (EARLY,), ADVERSARIAL: (EARLY, DEEP, SQUARED)}
 ABLATED = {PLAIN: EARLY, ADVERSARIAL: DEEP}
 ABLATIONS = MEDIAN, NOISE, NO_QUORUM
 SMALLEST = "DeepFool", "CW κ=0", "CW κ=5"
-MAIN, EPS = "BIM 8/255", 8 / 255
-AUDITS = {"audit 4/255": uf.Linf(4 / 255), "audit 8/255": uf.Linf(EPS), "audit L2 0.5": uf.L2(0.5)}
+MAIN, AUDIT, EPS = "BIM 8/255", "audit 8/255", 8 / 255
+AUDITS = {"audit 4/255": uf.Linf(4 / 255), AUDIT: uf.Linf(EPS), "audit L2 0.5": uf.L2(0.5)}
 
 
 def network(scale: Scale, kind: str) -> Network:
@@ -145,17 +145,12 @@ class Bench:
                     1 if defence in (NONE, MEDIAN) else 4 if defence == NOISE else vote / (2 if defence == EARLY else 1)
                 )
                 few = scale.static if cost == 1 else scale.adaptive
+                at_8 = scale.main if main else scale.static if cost == 1 else scale.compared
                 for name in attack if defence in VOTES[kind] else [MAIN] if main else []:
-                    count, measure = (
-                        scale.main if main and name == MAIN else few,
-                        partial(self.adaptive, kind, defence, name),
-                    )
+                    count, measure = at_8 if name == MAIN else few, partial(self.adaptive, kind, defence, name)
                     planned.append(Step(f"{kind}, {defence}: {name}", net, count, attack[name] * cost, measure))
-                for name in ["audit 8/255"] if defence in ABLATIONS else AUDITS:
-                    count, measure = (
-                        scale.main if main and name == "audit 8/255" else few,
-                        partial(self.audit, kind, defence, name),
-                    )
+                for name in [AUDIT] if defence in ABLATIONS else AUDITS:
+                    count, measure = at_8 if name == AUDIT else few, partial(self.audit, kind, defence, name)
                     planned.append(Step(f"{kind}, {defence}: {name}", net, count, 60 * cost, measure))
                 if defence in (NONE, ABLATED[kind]):
                     measure = partial(self.boundary, kind, defence)

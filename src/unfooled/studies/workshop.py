@@ -1,12 +1,11 @@
-"""Running a study's steps: training each network once, keeping each result, and saying how long it will take."""
+"""What a study is made of, and the folders that keep it: each network is trained once, and each result stored."""
 
 import hashlib
 import json
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 import unfooled as uf
-from unfooled.files import PathLike, write_atomically
-from unfooled.progress import bar
+from unfooled.files import write_atomically
 from unfooled.training.resuming import progress_file
 
-Results = dict[str, dict[str, list[Any]]]  # by step, and then by column
-PART = 400_000  # passes after which a long step's results so far are kept
+Columns = dict[str, list[Any]]
+Results = dict[str, Columns]  # by step
+PART = 800_000  # passes after which a long step's results so far are kept
+
+_load = lru_cache(maxsize=2)(uf.data.load)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Network:
 class Step:
     """`measure` gets the `networks`, some test images and their labels, and returns columns with an entry for each.
 
-    `passes` is a rough count of the gradient passes that it spends on an image.
+    `passes` is a rough count of the gradient passes that it spends on an image. It may read the results of the steps
+    that it comes `after`. A step that takes a time runs `alone`.
     """
 
     name: str
@@ -54,19 +56,23 @@ class Step:
     passes: float
     measure: Callable[..., Mapping[str, Any]]
     divisible: bool = True
+    after: Sequence["Step"] = ()
+    alone: bool = False
 
 
 def right(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return uf.predict(model, images, seed=0).argmax(1) == labels
 
 
+@dataclass(frozen=True)
 class Workshop:
-    def __init__(
-        self, out: Path, networks: Path, data_dir: PathLike | None, device: torch.device, say: Callable[[str], None]
-    ) -> None:
-        self.out, self.networks, self.device, self.say = out, networks, device, say
-        self.data = cache(lambda name: uf.data.load(name, data_dir))
-        self.results: Results = {}
+    out: Path
+    networks: Path
+    data_dir: Path | None
+    device: torch.device
+
+    def data(self, name: str) -> uf.data.Data:
+        return _load(name, self.data_dir)
 
     def untrained(self, network: Network) -> nn.Module:
         data = self.data(network.data)
@@ -75,75 +81,36 @@ class Workshop:
         )
         return (uf.feedback.convert(net, network.rule, seed=network.seed) if network.rule else net).to(self.device)
 
-    def _is_trained(self, network: Network) -> bool:
+    def is_trained(self, network: Network) -> bool:
         return (path := self.networks / network.file).exists() and not progress_file(path).exists()
 
-    def trained(self, network: Network) -> nn.Module:
-        path, data = self.networks / network.file, self.data(network.data)
-        if not self._is_trained(network):
-            self.say(f"Training {path.name}")
-            if count := network.trained_on:
-                data = replace(data, train=data.train[:count], validation=data.validation[: count // 40])
-            with warnings.catch_warnings(action="ignore", category=uf.training.CollapseWarning):  # the figures show it
-                uf.train(
-                    self.untrained(network), data, network.objective, seed=network.seed, out=path, **network.recipe
-                )
-        return uf.load(path).to(self.device)
+    def train(self, network: Network, *, progress: bool = False) -> None:
+        data, net, out = self.data(network.data), self.untrained(network), self.networks / network.file
+        if count := network.trained_on:
+            data = replace(data, train=data.train[:count], validation=data.validation[: count // 40])
+        with warnings.catch_warnings(action="ignore", category=uf.training.CollapseWarning):  # the figures show it
+            uf.train(net, data, network.objective, seed=network.seed, out=out, progress=progress, **network.recipe)
 
-    def _parts(self, step: Step) -> dict[Path, slice]:
+    def trained(self, network: Network) -> nn.Module:
+        if not self.is_trained(network):
+            self.train(network)
+        return uf.load(self.networks / network.file).to(self.device)
+
+    def parts(self, step: Step) -> dict[Path, range]:
+        """The files that hold a step's results, each with its images."""
         size = max(16, int(PART / step.passes)) if step.divisible else step.images
         key = hashlib.sha256(step.name.encode()).hexdigest()[:12]
-        starts = range(0, step.images, size)
-        return {self.out / "steps" / f"{key}-{n}.json": slice(n, min(n + size, step.images)) for n in starts}
+        parts = [range(start, min(start + size, step.images)) for start in range(0, step.images, size)]
+        return {self.out / "steps" / f"{key}-{part.start}-{part.stop}.json": part for part in parts}
 
-    def _pace(self, network: Network) -> float:
-        """Seconds for one image's gradient pass."""
-        net, some = self.untrained(network), self.data(network.data).test[:64].to(self.device)
-        times = []
-        for _ in range(3):
-            began = time.perf_counter()
-            net(some.images).sum().backward()
-            float(next(net.parameters()).detach().sum())  # waits for a GPU
-            times.append(time.perf_counter() - began)
-        return min(times) / len(some) / 2  # attacks skip the weights' gradients, and training has bfloat16
+    def measure(self, step: Step, path: Path) -> None:
+        """Do the part of `step` that belongs in `path`."""
+        part = self.parts(step)[path]
+        some = self.data(step.networks[0].data).test[part.start : part.stop].to(self.device)
+        found = step.measure(*map(self.trained, step.networks), some.images, some.labels)
+        columns = {name: c.float().tolist() if isinstance(c, Tensor) else c for name, c in found.items()}
+        write_atomically(path, json.dumps({"step": step.name, "columns": columns}).encode())
 
-    def expected_seconds(self, steps: Sequence[Step]) -> float:
-        paces: dict[str, float] = {}
-        pending: dict[str, Network] = {}
-
-        def pace(network: Network) -> float:
-            key = repr((network.model, network.data, network.sizes))
-            return paces.get(key) or paces.setdefault(key, self._pace(network))
-
-        total = 0.0
-        for step in steps:
-            if left := sum(part.stop - part.start for path, part in self._parts(step).items() if not path.exists()):
-                total += left * step.passes * pace(step.networks[0])
-                pending |= {network.file: network for network in step.networks if not self._is_trained(network)}
-        for network in pending.values():
-            count = len(self.data(network.data).train[: network.trained_on])
-            seen = (
-                network.recipe.get("steps", 0) * network.recipe.get("batch_size", 128)
-                or network.recipe["epochs"] * count
-            )
-            total += 2 * seen * network.cost * pace(network)
-        return total
-
-    def run(self, steps: Sequence[Step]) -> Results:
-        """Do the steps that are not done. A step may read the `results` of those before it."""
-        self.say(f"This should take about {max(1, round(self.expected_seconds(steps) / 60)):,} minute(s).")
-        for number, step in enumerate(steps, start=1):
-            parts = self._parts(step)
-            if missing := [path for path in parts if not path.exists()]:
-                nets, test = [self.trained(each) for each in step.networks], self.data(step.networks[0].data).test
-                self.say(f"Step {number} of {len(steps)}: {step.name}")
-                with bar(step.name, len(missing), len(missing) > 1) as update:
-                    for path in missing:
-                        some = test[parts[path]].to(self.device)
-                        found = step.measure(*nets, some.images, some.labels)
-                        columns = {n: c.float().tolist() if isinstance(c, Tensor) else c for n, c in found.items()}
-                        write_atomically(path, json.dumps({"step": step.name, "columns": columns}).encode())
-                        update(advance=1)
-            stored = [json.loads(path.read_bytes())["columns"] for path in parts]
-            self.results[step.name] = {name: [entry for part in stored for entry in part[name]] for name in stored[0]}
-        return self.results
+    def result(self, step: Step) -> Columns:
+        stored = [json.loads(path.read_bytes())["columns"] for path in self.parts(step)]
+        return {name: [entry for part in stored for entry in part[name]] for name in stored[0]}
