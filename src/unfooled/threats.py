@@ -143,10 +143,11 @@ class Linf(Threat):
 
     def project(self, x: Tensor, origin: Tensor, radius: Size | None = None) -> Tensor:
         radius = self.eps if radius is None else per_image(radius, x)
-        return torch.clamp(x, origin - radius, origin + radius).clamp_(0, 1)
+        # `clamp` between two tensors is slower than this on a CPU.
+        return (origin - radius).clamp_min_(x).clamp_max_(origin + radius).clamp_(0, 1)
 
     def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
-        return torch.addcmul(x, gradient.sign(), per_image(size, x))
+        return gradient.sign().mul_(per_image(size, x)).add_(x)
 
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
         return centred(origin, generator)

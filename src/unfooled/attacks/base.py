@@ -54,6 +54,7 @@ class Attack(ABC):
     name: ClassVar[str]
     norms: ClassVar[tuple[type[Threat], ...]] = (Linf, L2, L1)
     smallest: ClassVar[bool] = False  # seeks the smallest change, and so needs no radius
+    drops: ClassVar[bool] = True  # finished images, so that a block needs more images than a batch holds
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -113,7 +114,7 @@ class Attack(ABC):
                 real.batch_size, real.padded = view.batch_size, view.padded and via is None
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
             parts = []
-            count = -(-len(x) // block_size(first))
+            count = -(-len(x) // (block_size(first) if self.drops else min(block_size(first), view.batch_size)))
             for block, goals in zip(x.tensor_split(count), classes.tensor_split(count), strict=True):
                 block, goals = block.to(first), goals.to(first.device)
                 judge = Judge(real, block, goals, threat, targeted=targets is not None, smallest=self.smallest)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from unfooled.attacks import losses
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, Rows, SmallestChange, search, tighten, where
+from unfooled.attacks.loop import Job, Rows, SmallestChange, lowest, search, tighten
 from unfooled.threats import L2, TINY, Linf, unblocked
 
 STEEPER = 2  # how much steeper than any so far an untried class is assumed to be, at most
+SMALL_BATCH = 48  # classes are tried together up to this many rows, since a pass on fewer takes nearly as long
 
 
 @dataclass(frozen=True)
@@ -56,18 +57,19 @@ class _Linearised(SmallestChange):
         behind = losses.score(rows.scores, rows.classes)[:, None] - top
         steepest = self.threat.dual(unblocked(rows.x, rows.gradient))
         rows.rival, nearest = ranked[:, 0].clone(), behind[:, 0] / steepest.clamp_min(TINY)
-        for rank in range(1, count):
-            hopeful = where(behind[:, rank] < STEEPER * steepest * nearest)
-            if not len(hopeful):
-                break
-            x, rival = rows.x[hopeful], ranked[hopeful, rank]
-            gradient = self.job.view.gradient(x, losses.lead, rows.classes[hopeful], rival)[1].nan_to_num(0, 0, 0)
+        done = 1
+        while (hopeful := behind[:, done:] < (STEEPER * steepest * nearest)[:, None]).any():
+            ranks = max(1, int((hopeful.sum(0).cumsum(0) <= SMALL_BATCH).sum()))
+            row, rank = hopeful[:, :ranks].nonzero().unbind(1)
+            x, rival = rows.x[row], ranked[row, done + rank]
+            gradient = self.job.view.gradient(x, losses.lead, rows.classes[row], rival)[1].nan_to_num(0, 0, 0)
             slope = self.threat.dual(unblocked(x, gradient))
-            distance = behind[hopeful, rank] / slope.clamp_min(TINY)
-            steepest[hopeful] = torch.maximum(steepest[hopeful], slope)
-            nearer = distance < nearest[hopeful]
-            won = hopeful[nearer]
-            rows.rival[won], rows.gradient[won], nearest[won] = rival[nearer], gradient[nearer], distance[nearer]
+            distance = behind[row, done + rank] / slope.clamp_min(TINY)
+            steepest.scatter_reduce_(0, row, slope, "amax")
+            best = lowest(row, distance)
+            best = best[distance[best] < nearest[row[best]]]
+            won, done = row[best], done + ranks
+            rows.rival[won], rows.gradient[won], nearest[won] = rival[best], gradient[best], distance[best]
 
     def finished(self, rows: Rows, step: int) -> Tensor:
         rows.gradient = self.heading(rows)

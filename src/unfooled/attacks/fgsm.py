@@ -33,6 +33,7 @@ class FGSM(Attack):
     """One step of the whole radius, up the cross-entropy."""
 
     name = "fgsm"
+    drops = False
 
     def run(self, job: Job) -> None:
         _last_iterate(job, 1, job.judge.threat.eps)
@@ -43,6 +44,7 @@ class BIM(Attack):
     """Projected steps from the clean image; returns the last. `step_size` defaults to 2 radii over `steps`."""
 
     name = "bim"
+    drops = False
 
     steps: int = 10
     step_size: float | None = None

@@ -75,7 +75,7 @@ class Judge:
         """Judge one proposal for each image of `index`, which has no repeats. Return which proposals broke theirs."""
         if not len(index):
             return index.bool()
-        origin = self.images.index_select(0, index)
+        origin = self.images if index is self.everyone else self.images.index_select(0, index)
         x = proposals.clamp(0, 1) if self.threat.radius is None else self.threat.project(proposals, origin)
         fooled, cost, answer = self._screened(x, self.classes[index])
         broke, before = fooled == 1, self.fooled[index]

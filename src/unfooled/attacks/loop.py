@@ -185,7 +185,7 @@ def search(rule: Rule, rows: Rows) -> Rows:
                 break
         rows.x = rule.advance(rows, step)
     result = Rows.join([*done, Rows(**{name: vars(rows)[name] for name in kept})])
-    best = result.take(_lowest(result.index, result.cost), "index", "best") if shared else result
+    best = result.take(lowest(result.index, result.cost), "index", "best") if shared else result
     job.judge.offer(best.index, best.best)
     return result
 
@@ -200,12 +200,12 @@ def _broken(job: Job, rows: Rows, shared: bool) -> Tensor:
     if job.view.exact:
         return torch.isin(rows.index, rows.index[claimed])
     claims = rows.take(where(claimed), "index", "x", "gap")
-    claims = claims.take(_lowest(claims.index, claims.gap))
+    claims = claims.take(lowest(claims.index, claims.gap))
     job.judge.offer(claims.index, claims.x)
     return job.judge.broken[rows.index]
 
 
-def _lowest(index: Tensor, values: Tensor) -> Tensor:
+def lowest(index: Tensor, values: Tensor) -> Tensor:
     """The position of each image's lowest value."""
     order = values.argsort(stable=True)
     order = order[index[order].argsort(stable=True)]

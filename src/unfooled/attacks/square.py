@@ -1,6 +1,7 @@
 """Square Attack (Andriushchenko et al. 2020): random search over square patches, from scores alone."""
 
 import math
+from abc import abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from unfooled.attacks.bounded import BoundedAttack, BoundedRule
 from unfooled.attacks.loop import Job, Rows, Rule
-from unfooled.threats import L2, TINY, Linf, per_image, unblocked
+from unfooled.threats import L2, TINY, Linf, per_image, unblocked, unit
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the patch's area, in a run of 10,000 steps
+Window = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,14 @@ class Square(BoundedAttack):
 
 
 class _Patches(BoundedRule):
-    """All images try a patch in the same place, which makes a step a few slices. Each has its own signs."""
+    """All images try a patch in the same place, which makes a step a few slices. Each has its own signs.
+
+    Unlike the paper's, they learn from every query, the rejected ones too: `rows.slope` is an estimate of the
+    gradient, corrected by the least change that explains the last answer (Kaczmarz 1937), and it steers the next patch.
+    """
 
     needs_gradient = False
+    tried: Window
     grace, luck = 0.3, 0.5  # the small patches, which come late, still gain much
 
     def __init__(self, job: Job, attack: Square) -> None:
@@ -48,11 +55,26 @@ class _Patches(BoundedRule):
         draws[0, ::2, :2] = draws[:, ::2, :2].mean(0)  # every other patch favours the middle, where objects are
         self.places = draws[0].tolist()
 
+    @abstractmethod
+    def patched(self, rows: Rows, step: int) -> tuple[Tensor, Window]:
+        """The best point with a new patch, and a window that holds all that has changed."""
+
+    def advance(self, rows: Rows, step: int) -> Tensor:
+        if step == 0:
+            rows.slope = torch.zeros_like(rows.x)
+        else:
+            slope, change = rows.slope[self.tried], rows.change
+            surprise = rows.cost_before - rows.gap - (slope * change).sum((1, 2, 3))
+            slope.addcmul_(change, per_image(surprise.div_(L2.measure(change).square_()).nan_to_num_(0, 0, 0), change))
+        x, self.tried = self.patched(rows, step)
+        rows.change, rows.cost_before = x[self.tried] - rows.best[self.tried], rows.cost
+        return x
+
     def side(self, step: int, least: int) -> int:
         area = self.patch / 2 ** bisect_left(HALVINGS, step / self.steps * 10_000)
         return min(max(round(math.sqrt(area * self.height * self.width)), least), self.height, self.width)
 
-    def place(self, side: int, down: float, across: float) -> tuple[slice, ...]:
+    def place(self, side: int, down: float, across: float) -> Window:
         top, left = int(down * (self.height - side + 1)), int(across * (self.width - side + 1))
         return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
 
@@ -65,14 +87,19 @@ class _Corners(_Patches):
         """Vertical stripes."""
         return torch.add(origin, self.signs(origin, 1, self.width), alpha=self.threat.eps).clamp_(0, 1)
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
+    def patched(self, rows: Rows, step: int) -> tuple[Tensor, Window]:
+        """A random sign for each channel, except where the slope is well above its mean size in the window."""
         window = self.place(self.side(step, 1), *self.places[step][:2])
-        x, origin = rows.best.clone(), rows.origin[window]
-        change = self.signs(x, 1, 1).mul_(self.threat.eps)
+        x, origin, slope = rows.best.clone(), rows.origin[window], rows.slope[window]
+        push = self.signs(x, 1, 1).mul_(slope.abs().mean((1, 2, 3), keepdim=True).mul_(1.5).add_(TINY))
+
+        def corner(push: Tensor) -> Tensor:
+            return torch.add(origin, (slope + push).sign_(), alpha=self.threat.eps).clamp_(0, 1)
+
         # A patch that is already there would waste the query, so it gets the opposite signs.
-        same = ((origin + change).clamp_(0, 1) == x[window]).flatten(1).all(1)
-        x[window] = torch.addcmul(origin, change, per_image(1 - 2 * same, x)).clamp_(0, 1)
-        return x
+        same = (corner(push) == x[window]).flatten(1).all(1)
+        x[window] = corner(push.mul_(per_image(1 - 2 * same, x)))
+        return x, window
 
 
 @cache
@@ -101,7 +128,7 @@ class _Bumps(_Patches):
         change[:, :, top : top + down * side, left : left + across * side] = grid
         return self.threat.project(self.threat.step(origin, change, self.threat.eps), origin)
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
+    def patched(self, rows: Rows, step: int) -> tuple[Tensor, Window]:
         """Empty one window, and spend what it held, and whatever clipping has left unused, on a bump in another."""
         side = min(self.side(step, 3) | 1, self.height, self.width)
         places = self.places[step]
@@ -112,6 +139,7 @@ class _Bumps(_Patches):
         free = (self.threat.eps**2 - L2.measure(x - rows.origin).square_()).clamp_min_(0).sqrt_()
         shape = bump(side).to(x)
         held.div_(torch.linalg.vector_norm(held, dim=(2, 3), keepdim=True).clamp_min_(TINY))
+        held.add_(unit(rows.slope[filled]), alpha=math.sqrt(x.shape[1]))
         fresh = unblocked(origin, held.addcmul_(shape.T if step % 2 else shape, self.signs(x, 1, 1)))
         x[filled] = torch.addcmul(origin, fresh, per_image(free / L2.measure(fresh).clamp_min_(1e-12), x)).clamp_(0, 1)
-        return x
+        return x, (slice(None),)
