@@ -237,16 +237,32 @@ class L1(Threat):
 
 
 def _shrink(wanted: Tensor, space: Tensor, limit: Tensor) -> Tensor:
-    """clamp(wanted - t, 0, space) for the smallest t ≥ 0 at which each row adds up to at most `limit`.
+    """clamp(wanted - t, 0, space) for the smallest t ≥ 0 at which each row adds up to at most `limit`."""
+    kept, total = (_by_sorting if wanted.is_cuda else _by_newton)(wanted, space, limit)
+    return kept.mul_((limit / total.clamp_min(TINY)).clamp_max(1))
 
-    The sum is piecewise linear in t. Newton's method, kept inside a bracket, finds t in a few cheap passes,
-    where sorting the pixels would cost more than a small network does.
-    """
+
+def _cut(wanted: Tensor, space: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    kept = torch.minimum((wanted - threshold).clamp_min_(0), space)
+    return kept, kept.sum(1, keepdim=True)
+
+
+def _by_sorting(wanted: Tensor, space: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum is piecewise linear in t, so go down its knots. A GPU sorts quickly, and is never waited for."""
+    knots, order = torch.cat([wanted, wanted - space], 1).sort(1, descending=True)
+    slopes = ((order < wanted.shape[1]) * 2 - 1).cumsum(1)
+    sums = (slopes.roll(1, 1) * (knots.roll(1, 1) - knots)).cumsum(1)
+    last = ((sums <= limit).sum(1, keepdim=True) - 1).clamp_min_(0)
+    threshold = knots.gather(1, last) - (limit - sums.gather(1, last)) / slopes.gather(1, last).clamp_min(1)
+    return _cut(wanted, space, threshold.clamp_min_(0))
+
+
+def _by_newton(wanted: Tensor, space: Tensor, limit: Tensor) -> tuple[Tensor, Tensor]:
+    """A few cheap passes, kept inside a bracket. On a CPU, sorting would cost more than a small network does."""
     threshold = torch.zeros_like(wanted[:, :1])
     low, high = threshold, wanted.amax(1, keepdim=True)
     for _ in range(40):
-        kept = torch.minimum((wanted - threshold).clamp_min_(0), space)
-        total = kept.sum(1, keepdim=True)
+        kept, total = _cut(wanted, space, threshold)
         excess = total - limit
         settled = (excess.abs() <= 1e-4 * limit) | ((excess < 0) & (threshold == 0)) | (limit == 0)
         if settled.all():
@@ -256,7 +272,7 @@ def _shrink(wanted: Tensor, space: Tensor, limit: Tensor) -> Tensor:
         newton = threshold + excess / slope
         inside = (newton > low) & (newton < high)
         threshold = torch.where(settled, threshold, torch.where(inside, newton, (low + high) / 2))
-    return kept.mul_((limit / total.clamp_min(TINY)).clamp_max(1))
+    return kept, total
 
 
 NORMS: dict[str, type[Threat]] = {kind.norm: kind for kind in (Linf, L2, L1)}

@@ -63,7 +63,7 @@ def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
 def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(tmp_path):
     shop = Workshop(tmp_path, tmp_path / "networks", None, torch.device("cpu"))
     nets = [Network("cnn", "mnist-5k", sizes={"width": 2}, recipe={"steps": 5})]
-    first = Step("first", nets, 40, 1e5, labels_and_process)
+    first = Step("first", nets, 40, 1e9, labels_and_process)
     second = Step("second", nets, 1, 1e12, partial(total_and_process, shop, first), after=[first])
     timed = dataclasses.replace(second, name="timed", alone=True)
     results = finish(shop, [first, second, timed], 2, print)

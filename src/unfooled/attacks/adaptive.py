@@ -17,7 +17,9 @@ def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     return value.detach() + (stand_in - stand_in.detach())
 
 
-def averaged(model: Callable[[Tensor], Any], draws: int, x: Tensor) -> Tensor:
+def averaged(model: Callable[[Tensor], Any], draws: int, x: Tensor, *, stacked: bool = False) -> Tensor:
+    if stacked:
+        return scores_of(model(x.repeat(draws, 1, 1, 1)), draws * len(x)).unflatten(0, (draws, -1)).mean(0)
     return torch.stack([scores_of(model(x.clone()), len(x)) for _ in range(draws)]).mean(0)
 
 

@@ -51,7 +51,10 @@ class Judge:
     def verdict(self, x: Tensor, classes: Tensor, draws: int = 1) -> tuple[Tensor, Tensor, Tensor]:
         """The share of fresh draws that are fooled, their mean gap, and the commonest answer (-1 for NaN)."""
         if draws > 1:
-            share, gap, answer = map(torch.stack, zip(*(self.verdict(x, classes) for _ in range(draws)), strict=True))
+            most = max(1, self.real.fitting_size // max(1, len(x))) if self.real.stacks_draws else 1
+            stacks = (min(most, draws - done) for done in range(0, draws, most))
+            runs = (self.verdict(x.repeat(count, 1, 1, 1), classes.repeat(count)) for count in stacks)
+            share, gap, answer = (torch.cat(column).view(draws, len(x)) for column in zip(*runs, strict=True))
             return share.mean(0), gap.to(x.dtype).mean(0), answer.cpu().mode(0).values.to(x.device)
         scores = self.real.scores(x)
         top, answer = scores.max(1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
+from unfooled.graphs import is_known
 from unfooled.prediction import default_batch_size, precision_of, run
 
 T = TypeVar("T")
@@ -59,12 +60,14 @@ class View:
     precision: torch.dtype | None = None  # of the images that the model takes
     rounding: float = 3e-5  # how much of their size its scores may differ by, at another batch size
     padded: bool = False  # fills batches up to a few sizes, since cuDNN plans anew for each size that it meets
+    stacks_draws: bool = False  # repeats of an image in one batch are known to be independent draws, and a GPU has room
     check: Callable[[int], None] | None = None  # told the number of classes, after the first pass
 
     @classmethod
     def of(cls, model: nn.Module, sample: Tensor, batch_size: int | None) -> "View":
         """The real model, for images like `sample`."""
         view = cls(model, batch_size or default_batch_size(sample), precision=precision_of(model))
+        view.stacks_draws = sample.is_cuda and is_known(model)
         if view.precision in (torch.float16, torch.bfloat16):
             view.rounding = 2e-2
         elif sample.is_cuda and view.precision != torch.float64:  # TF32 keeps 10 bits; convolutions use it by default

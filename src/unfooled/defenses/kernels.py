@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from unfooled.attacks.tuning import shell, tuned
 from unfooled.attacks.view import View
 from unfooled.errors import InputError, choose, require_count, require_size
+from unfooled.graphs import Replay, is_known
 from unfooled.prediction import predict
 from unfooled.threats import L1, per_image
 
@@ -98,6 +99,7 @@ class Matcher:
         for name in settings.layers:
             choose("layer", name, layers).register_forward_hook(partial(self._reached, name))
         self.view = tuned(View.of(copy, sample, None), sample)
+        self.replay = Replay() if sample.is_cuda and is_known(net) else None
 
     def _reached(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         if self._visit is None or name not in self._ahead:  # a module that runs twice counts the first time
@@ -149,7 +151,19 @@ class Matcher:
 
     def transform(self, origin: Tensor, noise: Tensor, targets: Matrices) -> Tensor:
         """RMSprop on one batch, from `origin` plus `noise`, which is in [-1, 1], toward `targets`."""
-        settings = self.settings
+        columns, count = (origin, noise, *(targets[name] for name in self.settings.layers)), len(origin)
+        if self.replay is None:
+            return self._transform(*columns)
+        unit = max(32, 2 ** count.bit_length() // 4)  # few sizes: each needs cuDNN's plans, and a graph
+        size = max(count, min(-(-count // unit) * unit, self.view.batch_size))
+        rows = torch.arange(size, device=origin.device).clamp_max_(count - 1)
+        padded = [column[rows] for column in columns]
+        if 2 * size > self.view.batch_size:  # a graph would gain little, and hold much memory
+            return self._transform(*padded)[:count]
+        return self.replay(self._transform, *padded)[:count].clone()
+
+    def _transform(self, origin: Tensor, noise: Tensor, *matrices: Tensor) -> Tensor:
+        settings, targets = self.settings, dict(zip(self.settings.layers, matrices, strict=True))
         decay, momentum = (settings.rho, 0) if settings.rho_is == "decay" else (0.99, settings.rho)
         # RMSprop ignores the scale of the loss, so the kernels are brought to about 1, where no power overflows.
         largest = torch.stack([matrix.abs().amax((1, 2)) for matrix in targets.values()]).amax(0)

@@ -186,6 +186,9 @@ class KernelVote(Wrapper):
         ballots, numbers = torch.full_like(draws.samples, -1), torch.arange(self.classes, device=smooth.device)
         while (needed := counting.still_needed(logits, ballots, self.quorum)).any():
             wanted = (ballots < 0) & (numbers < ((ballots >= 0).sum(1) + needed)[:, None])
+            undecided = (ballots < 0) & (needed > 0)[:, None]
+            if smooth.is_cuda and 4 * undecided.sum() <= self._matcher.view.batch_size:  # as quick as a single copy
+                wanted = undecided
             ballots[wanted] = self._matcher.view.scores(self._copies(smooth, draws, wanted)).argmax(1)
         return counting.decide(logits, ballots, self.quorum)
 

@@ -198,7 +198,8 @@ class Diagnosis:
         if slope.likeness(Slope.of(view, *self.probe, seed=1)) > STEADY:
             return view.showing(view.model, exact=False)
         size = max(1, view.batch_size // self.effort.draws)
-        return view.showing(partial(averaged, view.model, self.effort.draws), exact=False, batch_size=size)
+        mean = partial(averaged, view.model, self.effort.draws, stacked=view.stacks_draws)
+        return view.showing(mean, exact=False, batch_size=size)
 
     def _tap(self, traced: Traced) -> int | None:
         """The first tensor that already decides as the scores do, unless the scores are just that tensor rescaled."""

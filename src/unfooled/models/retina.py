@@ -1,5 +1,7 @@
 """The retina of Mnih et al. 2014: patches around one place, each twice as wide as the last, all pooled to one size."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,16 +22,17 @@ class Retina:
         level = F.pad(images, [margin] * 4)
         self.stride, area = level.shape[3], level.shape[2] * level.shape[3]
         levels, offsets, start = [level.view(count, -1)], [], 0
+        count_to = partial(torch.arange, device=images.device)  # a copy from the CPU would wait for a GPU
         for scale in range(scales):
             if scale:  # rows lie end to end, so a step down is `stride` places on
                 half = 2 ** (scale - 1)
                 pairs = levels[-1][:, :-half] + levels[-1][:, half:]
                 levels.append((pairs[:, : -half * self.stride] + pairs[:, half * self.stride :]) / 4)
-            steps = torch.arange(patch) * 2**scale + margin - patch * 2**scale // 2
-            offsets.append(start + torch.arange(channels)[:, None, None] * area + steps[:, None] * self.stride + steps)
+            steps = count_to(patch) * 2**scale + margin - patch * 2**scale // 2
+            offsets.append(start + count_to(channels)[:, None, None] * area + steps[:, None] * self.stride + steps)
             start += levels[-1].shape[1]
-        self.pixels, self.offsets = torch.cat(levels, 1), torch.stack(offsets).flatten().to(images.device)
-        self.last = images.new_tensor([height - 1, width - 1], dtype=torch.promote_types(images.dtype, torch.float32))
+        self.pixels, self.offsets = torch.cat(levels, 1), torch.stack(offsets).flatten()
+        self.last = count_to(2, dtype=torch.promote_types(images.dtype, torch.float32)) * (width - height) + height - 1
 
     def centres(self, locations: Tensor) -> Tensor:
         """Locations in pixels."""

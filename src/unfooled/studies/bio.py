@@ -28,6 +28,8 @@ def network(scale: Scale, data: str, kind: str, seed: int) -> Network:
         return Network("attention", scale.digits, seed, recipe=recipe, trained_on=scale.trained_on)
     model, name = ("table1-mnist", scale.digits) if data == "MNIST" else ("table1-cifar", scale.objects)
     recipe = {"preset": "paper", "steps": scale.table1_steps[data != "MNIST"]}
+    if kind == FA and data != "MNIST":  # the paper gives no rate, and at the usual one this network barely learns
+        recipe["learning_rate"] = 2e-4
     return Network(model, name, seed, "fa" if kind == FA else None, recipe=recipe, trained_on=scale.trained_on)
 
 

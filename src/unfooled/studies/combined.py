@@ -24,6 +24,7 @@ def network(scale: Scale, system: System) -> Network:
     looks = "attention" in system
     recipe = {"epochs": scale.combined_epochs * (2 if looks else 1), "smoothed": not looks, "learning_rate": 3e-3}
     objective = uf.training.PGDTraining(THREAT, steps=min(5, scale.attack_steps)) if ROBUST in system else None
+    recipe |= {"ramp": 0} if objective else {}  # this radius is easy from the start
     model, sizes = ("attention", {}) if looks else ("cnn", {"width": scale.combined_width})
     return Network(
         model,

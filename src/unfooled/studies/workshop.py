@@ -18,7 +18,7 @@ from unfooled.training.resuming import progress_file
 
 Columns = dict[str, list[Any]]
 Results = dict[str, Columns]  # by step
-PART = 800_000  # passes after which a long step's results so far are kept
+PART = 800_000  # passes on a CPU after which a long step's results so far are kept
 
 _load = lru_cache(maxsize=2)(uf.data.load)
 
@@ -97,11 +97,16 @@ class Workshop:
         return uf.load(self.networks / network.file).to(self.device)
 
     def parts(self, step: Step) -> dict[Path, range]:
-        """The files that hold a step's results, each with its images."""
-        size = max(16, int(PART / step.passes)) if step.divisible else step.images
+        """The files that hold a step's results, each with its images. Those that are there keep their sizes."""
+        size = max(16, int(PART * (1 if self.device.type == "cpu" else 4) / step.passes))
         key = hashlib.sha256(step.name.encode()).hexdigest()[:12]
-        parts = [range(start, min(start + size, step.images)) for start in range(0, step.images, size)]
-        return {self.out / "steps" / f"{key}-{part.start}-{part.stop}.json": part for part in parts}
+        stored = dict(map(int, path.stem.split("-")[1:]) for path in self.out.glob(f"steps/{key}-*-*.json"))
+        parts, start = {}, 0
+        while start < step.images:
+            ends = step.images, start + (size if step.divisible else step.images), *(n for n in stored if n > start)
+            stop = stored.get(start, min(ends))
+            parts[self.out / "steps" / f"{key}-{start}-{stop}.json"], start = range(start, stop), stop
+        return parts
 
     def measure(self, step: Step, path: Path) -> None:
         """Do the part of `step` that belongs in `path`."""

@@ -1,7 +1,8 @@
 """Taking optimiser steps: all the state of a run that is not its history."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from unfooled.data import Split
 from unfooled.data.splits import to_float
 from unfooled.defenses import median
 from unfooled.errors import InputError
+from unfooled.graphs import Replay, is_known
 from unfooled.prediction import precision_of
 from unfooled.state import random_states, set_random_states
 from unfooled.team import Team
@@ -33,6 +35,8 @@ class Trainer:
         self.order: tuple[Tensor, ...] = ()
         self.losses: list[Tensor] = []  # of this epoch
         self.carry: dict[str, Tensor] = {}
+        ours = is_known(net) and type(recipe.objective).__module__.startswith("unfooled.")
+        self.replay = Replay() if ours and self.device.type == "cuda" and team.size == 1 else None
         if team.size > 1:
             net.load_state_dict(team.share({name: tensor.cpu() for name, tensor in net.state_dict().items()}))
         norms = [module for module in net.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
@@ -57,15 +61,8 @@ class Trainer:
         if self.recipe.smoothed:
             images = pick(torch.rand(len(rows), device=self.device) < 0.5, median(images), images)
         self.optimizer.param_groups[0]["lr"] = self.recipe.rate(self.step / self.steps)
-        losses = self._losses(images, self.split.labels[rows])
-        while True:
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
-                loss = next(losses, None)
-            if loss is None:
-                break
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.losses.append(loss.detach().float())
+        for loss in self._gradients(images, self.split.labels[rows]):
+            self.losses.append(loss)
             if self.team.size > 1:
                 gradients = [p.grad for p in self.net.parameters() if p.grad is not None]
                 self.team.average([*gradients, *self.statistics, self.losses[-1]], len(rows) / len(batch))
@@ -75,14 +72,30 @@ class Trainer:
         if self.average:  # a mean over about the last twentieth of the steps so far
             torch._foreach_lerp_(self.average, self.live, 20 / (19 + self.step))
 
-    def _losses(self, images: Tensor, labels: Tensor) -> Iterator[Tensor]:
+    def _gradients(self, images: Tensor, labels: Tensor) -> Iterator[Tensor]:
+        """Yield each of the batch's losses, with its gradients in place."""
         objective = self.recipe.objective
         if isinstance(objective, Adversarial) and self.step + 1 < self.recipe.ramp * self.steps:
             objective = objective.scaled((self.step + 1) / (self.recipe.ramp * self.steps))
         if isinstance(objective, FreeTraining):
-            yield from objective.replay(self.net, images, labels, self.carry)
+            replays = objective.replay(self.net, images, labels, self.carry)
+            for _ in range(objective.replays):
+                yield self._backward(next, replays)[0]
+            next(replays, None)  # it carries the last change on
+        elif self.replay and objective is self.recipe.objective:
+            loss, gradients = self.replay(partial(self._backward, objective, self.net), images, labels)
+            for parameter, gradient in zip(self.net.parameters(), gradients, strict=True):
+                parameter.grad = gradient
+            yield loss.clone()
         else:
-            yield objective(self.net, images, labels)
+            yield self._backward(objective, self.net, images, labels)[0]
+
+    def _backward(self, loss_of: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, list[Tensor | None]]:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
+            loss = loss_of(*arguments)
+        self.optimizer.zero_grad()
+        loss.backward()
+        return loss.detach().float(), [parameter.grad for parameter in self.net.parameters()]
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

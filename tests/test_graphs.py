@@ -1,0 +1,86 @@
+import copy
+
+import pytest
+import torch
+from helpers import DEVICE, Lambda
+from torch import nn
+
+import unfooled as uf
+from unfooled import graphs
+from unfooled.attacks.view import View
+from unfooled.threats import _by_newton, _by_sorting
+
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def test_a_model_is_known_only_if_it_runs_none_of_a_users_code():
+    net = uf.feedback.convert(uf.models.build("cnn", width=2))
+    assert graphs.is_known(uf.defenses.MedianFilter(net))
+    assert not graphs.is_known(nn.Sequential(net, Lambda(torch.neg)))
+    with net.normalize.register_forward_hook(lambda *_: None):
+        assert not graphs.is_known(net)
+
+
+@pytest.mark.parametrize("limit", [0, 0.5, 3, 100])
+def test_sorting_and_newton_find_the_same_threshold(limit):
+    generator = torch.Generator().manual_seed(0)
+    wanted, space = (
+        torch.rand(2, 20, 50, generator=generator, dtype=torch.float64).sub(0.2).clamp_min(0).round(decimals=1)
+    )
+    limit = torch.tensor([[limit]], dtype=torch.float64)
+    kept, total = _by_sorting(wanted, space, limit)
+    assert torch.allclose(total, torch.minimum(wanted, space).sum(1, keepdim=True).clamp_max(limit))
+    assert not limit or torch.allclose(kept, _by_newton(wanted, space, limit)[0], atol=1e-3)
+
+
+def test_padding_leaves_few_batch_sizes_and_the_same_gradients():
+    sizes, net = set(), uf.models.build("cnn", width=2).double().to(DEVICE).eval()
+    x = torch.rand(40, 1, 28, 28, dtype=torch.float64, device=DEVICE)
+    padded = View(lambda images: sizes.add(len(images)) or net(images), 64, padded=True)
+    for count in range(40, 0, -1):
+        found, expected = (view.gradient(x[:count], torch.square) for view in (padded, View(net, 64)))
+        assert all(map(torch.allclose, found, expected))
+    assert sizes == {40, 20, 10, 5, 2}
+
+
+@on_a_gpu
+def test_a_function_is_replayed_unless_it_waits_for_the_gpu():
+    for function, recorded in (torch.cos, 1), (lambda x: x * float(x.sum()), 0):
+        replay = graphs.Replay()
+        for x in torch.rand(5, 3, device="cuda"):
+            assert torch.equal(replay(function, x), function(x))
+        assert len(replay.graphs) == recorded
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    ("model", "rule", "objective"),
+    [
+        ("resnet18", "fa", None),
+        ("cnn", "dfa", uf.training.TRADES(uf.Linf(0.1), steps=2)),
+        ("attention", None, uf.training.PGDTraining(uf.Linf(0.1), steps=2)),
+    ],
+)
+def test_replayed_training_gives_the_same_weights(model, rule, objective, digits, monkeypatch):
+    def trained():
+        net = uf.models.build(model, seed=0, shape=digits.shape, **({} if model == "attention" else {"width": 4}))
+        net = (uf.feedback.convert(net, rule) if rule else net).double()
+        uf.train(net, digits, objective, steps=12, ramp=0, mixed_precision=False, device="cuda")
+        return net.state_dict()
+
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    found = trained()
+    assert len(replays) >= 8
+    monkeypatch.setattr(graphs, "KNOWN", ())
+    torch.testing.assert_close(found, trained())
+
+
+@on_a_gpu
+def test_a_replayed_vote_makes_the_same_copies(checkpoint, digits):
+    vote = uf.defenses.KernelVote(uf.load(checkpoint).double().cuda(), digits.train.pixels, digits.train.labels)
+    for x in digits.test[:12].images.double().cuda().split(3):
+        draws = vote.draw(x)
+        torch.testing.assert_close(vote.copies(x, draws), copy.deepcopy(vote).copies(x, draws))
+    assert vote._matcher.replay.graphs
