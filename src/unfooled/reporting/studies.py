@@ -1,7 +1,7 @@
 """The record of a study: its claims, tables and plots, and the files that show them."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -12,6 +12,14 @@ from unfooled.records import Versioned
 from unfooled.reporting.pages import render
 
 Verdict = Literal["holds", "fails", "too close to tell"]
+CREDIT = (
+    "MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges. "
+    "CIFAR-10 is by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton."
+)
+
+
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 class Estimate(BaseModel):
@@ -108,16 +116,23 @@ class Study(Versioned):
         return rows
 
     def markdown(self) -> str:
-        rows = [self.CLAIM_COLUMNS, ["---"] * len(self.CLAIM_COLUMNS), *self.claim_rows()]
-        table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        table = _markdown_table(self.CLAIM_COLUMNS, self.claim_rows())
         command = f"`unfooled reproduce {self.name} --scale {self.scale} --out DIR`"
         return "\n\n".join([f"## {self.title}", command, table, "\n".join(f"- {d}" for d in self.departures)]) + "\n"
 
+    def _figures(self, files: Iterable[str]) -> str:
+        titles = {f"{plot.name}.svg": plot.title for plot in self.plots}
+        images = (f"![{titles.get(name, Path(name).stem)}]({name})" for name in files)
+        tables = (f"## {t.title}\n\n{t.caption}\n\n{_markdown_table(t.header, t.rows)}" for t in self.tables)
+        lead = f"At `{self.scale}` scale. Accuracies are in percent, with 95% intervals. {CREDIT}"
+        return "\n\n".join([f"# {self.title}", lead, *images, *tables]) + "\n"
+
     def save(self, folder: Path, pictures: Mapping[str, bytes]) -> None:
-        """Write `study.json`, `verdicts.md`, `report.html`, and each plot and picture as a file of its own."""
+        """Write `study.json`, `verdicts.md`, `figures.md`, `report.html`, and each plot and picture."""
         plots = {plot.name: plot.svg() for plot in self.plots}
         files = {f"{name}.svg": svg for name, svg in plots.items()} | {f"{n}.png": png for n, png in pictures.items()}
+        files["figures.md"] = self._figures(files).encode()
         files["study.json"], files["verdicts.md"] = self.model_dump_json(indent=1).encode(), self.markdown().encode()
-        files["report.html"] = render("study.html", study=self, svgs=plots, pictures=pictures).encode()
+        files["report.html"] = render("study.html", study=self, svgs=plots, pictures=pictures, credit=CREDIT).encode()
         for name, content in files.items():
             write_atomically(folder / name, content)

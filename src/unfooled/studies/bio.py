@@ -1,14 +1,14 @@
 """Moskovitz 2018: do feedback alignment and recurrent attention resist adversarial examples?"""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import unfooled as uf
-from unfooled.attacks import EOT, FGSM, Function, natural
+from unfooled.attacks import EOT, FGSM, PGD, Function, losses, natural
 from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
 from unfooled.studies.estimates import Shares
 from unfooled.studies.scales import PAPER, Scale
@@ -40,17 +40,20 @@ def radii(scale: Scale, data: str) -> list[float]:
 
 def fgsm(sizes: list[float], net: Any, source: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     """The paper's white-box attack follows B, or reaches only the first glimpse. The black-box one is `source`'s."""
-    attackers: dict[str, nn.Module] = {"white": net, "black": source}
+
+    def curve(name: str, via: nn.Module) -> dict[str, Tensor]:
+        return {f"{name} {eps}": ~FGSM()(net, x, y, uf.Linf(eps), via=via).success for eps in sizes}
+
+    columns = {"clean": right(net, x, y)} | curve("black", source)
     if isinstance(net, uf.models.RecurrentAttention):
-        attackers["white"] = Function(lambda images: net.look(images, detach=True, reach=1).logits[:, 0], net)
-        attackers["true"] = EOT(Function(net.attack_views()["every glimpse"], net))
-    elif uf.feedback.rule_of(net):
-        attackers["true"] = net
-    columns = {"clean": right(net, x, y)}
-    for name, via in attackers.items():
-        with uf.feedback.false_gradients(net) if name == "white" and uf.feedback.rule_of(net) else nullcontext():
-            columns |= {f"{name} {eps}": ~FGSM()(net, x, y, uf.Linf(eps), via=via).success for eps in sizes}
-    return columns
+        first = Function(lambda images: net.look(images, detach=True, reach=1).logits[:, 0], net)
+        return columns | curve("white", first) | curve("true", EOT(Function(net.attack_views()["every glimpse"], net)))
+    if not uf.feedback.rule_of(net):
+        return columns | curve("white", net)
+    for eps in sizes:  # FGSM on the log-odds, since these networks' logits are so large that cross-entropy underflows
+        columns[f"true {eps}"] = ~PGD(1, eps, random_start=False)(net, x, y, uf.Linf(eps)).success
+    with uf.feedback.false_gradients(net):
+        return columns | curve("white", net)
 
 
 def audit(sizes: list[float], effort: str, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
@@ -62,12 +65,19 @@ def transformed(net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     return columns | {f"rotation {degrees}": right(net, natural.rotation(x, degrees), y) for degrees in TURNS}
 
 
-def agreement(shop: Workshop, network: Network, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, list[float]]:
+def agreement(shop: Workshop, network: Network, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     """The share of each image's pixels where the gradient through B has the true sign: equations 13 and 14."""
-    pairs, untrained = list(zip(x.split(1), y.split(1), strict=True)), shop.untrained(network)
-    shares = ([uf.feedback.alignment(each, *pair).sign_agreement for pair in pairs] for each in (untrained, net))
-    # An image on which the loss has underflowed has no true sign to agree with.
-    return {when: [0.5 if s != s else s for s in own] for when, own in zip(("before", "after"), shares, strict=True)}
+
+    def signs(model: nn.Module) -> Tensor:
+        leaf = x.clone().requires_grad_()
+        return torch.autograd.grad(losses.log_odds(model(leaf), y).sum(), leaf)[0].sign().flatten(1)
+
+    def share(model: nn.Module) -> Tensor:
+        true = signs(model.eval())
+        with uf.feedback.false_gradients(model):
+            return (signs(model) * true > 0).sum(1) / true.count_nonzero(1).clamp_min(1)
+
+    return {"before": share(shop.untrained(network)), "after": share(net)}
 
 
 def steps(shop: Workshop, scale: Scale) -> list[Step]:
@@ -254,7 +264,11 @@ def report(_shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict
         f"The data sets are {scale.digits} for MNIST and {scale.objects} for CIFAR-10.",
         f"The two CNNs and attention train for {ours} steps; in the paper, {theirs}.",
         f"Figures are means over {scale.seeds} seeds; in the paper, over 3 or 5. Intervals cover seeds and images.",
-        f"FGSM and Table 2 use {scale.attacked:,} test images, and the {scale.effort} audit {scale.audited:,}.",
+        f"FGSM and Table 2 use the first {scale.attacked:,} test images, and the {scale.effort} audit "
+        f"{scale.audited:,}. MNIST's first 5,000 are harder than the rest.",
+        "The paper gives no learning rates. Adam's is 0.001, or 0.0002 for feedback alignment on CIFAR-10.",
+        "The true gradient and the signs are those of the log-odds. Cross-entropy has the same direction, but can "
+        "underflow to 0 on a feedback-aligned network, which also blunts the paper's FGSM.",
         "The paper does not name the source of its black-box examples. Ours is another plain CNN.",
         "The paper's claims about its plots are tested at L∞ 0.3 on MNIST and 8/255 on CIFAR-10.",
     ]

@@ -69,13 +69,15 @@ def attack(shop: Workshop, scale: Scale, system: System, net: nn.Module, x: Tens
 
 
 def time_all(shop: Workshop, scale: Scale, *given: Any) -> dict[str, list[float]]:
-    """The best of three times that each system takes to answer."""
+    """The best time that each system takes to answer, over rounds in which they take turns."""
     *nets, x, _ = given
+    models = [assembled(shop, scale, *pair) for pair in zip(SYSTEMS, nets, strict=True)]
 
     def seconds(model: nn.Module) -> float:
-        return min(timeit.repeat(lambda: uf.predict(model, x).cpu(), number=1, repeat=3))
+        return min(timeit.repeat(lambda: uf.predict(model, x).cpu(), number=1, repeat=2))
 
-    return {"seconds": [seconds(assembled(shop, scale, *pair)) for pair in zip(SYSTEMS, nets, strict=True)]}
+    rounds = [list(map(seconds, models)) for _ in range(3)]
+    return {"seconds": list(map(min, *rounds))}
 
 
 def steps(shop: Workshop, scale: Scale) -> list[Step]:
@@ -85,7 +87,7 @@ def steps(shop: Workshop, scale: Scale) -> list[Step]:
         passes = 600 * scale.transform_steps if VOTE in system else 600 if "attention" in system else 60
         measure, after = partial(attack, shop, scale, system), [choices[system]] if VOTE in system else []
         planned.append(Step(name_of(system), [net], scale.combined_images, passes, measure, after=after))
-    timing, passes = partial(time_all, shop, scale), 100 * scale.transform_steps
+    timing, passes = partial(time_all, shop, scale), 200 * scale.transform_steps
     cost = Step("cost", nets, scale.combined_images, passes, timing, False, list(choices.values()), alone=True)
     return [*planned, cost]
 
@@ -117,13 +119,13 @@ def report(_shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict
     ]
     plot = Plot(
         name="combined",
-        title="Accuracy and cost of each combination",
+        title=f"Accuracy and cost of each combination, on {scale.digits}",
         x_label="Time for an answer, in plain CNNs",
         lines=lines,
         rows=list(map(name_of, SYSTEMS)),
     )
     rows = [
-        [name_of(s), *(str(shares(s, c)) for c in ("clean", "bim", "audit")), f"{cost:.3g}"]
+        [name_of(s), *(str(shares(s, c)) for c in ("clean", "bim", "audit")), f"{cost:.2g}"]
         for s, cost in zip(SYSTEMS, costs, strict=True)
     ]
     votes = [

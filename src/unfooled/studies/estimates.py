@@ -29,6 +29,9 @@ class Shares:
     def of(cls, runs: Sequence[Sequence[float]]) -> "Shares":
         return cls(torch.tensor(runs, dtype=torch.float64))
 
+    def first(self, images: int) -> "Shares":
+        return Shares(self.right[:, :images])
+
     def __sub__(self, other: "Shares") -> "Shares":
         """Paired by image, over the first images, which both have."""
         count = min(self.right.shape[1], other.right.shape[1])

@@ -47,9 +47,15 @@ class Findings:
 
     def __call__(self, kind: str, defence: str, column: str, scenario: str = "B") -> Shares:
         own = self.results.get(f"{kind}, {defence}: {column}")
-        if own and (scenario == "B" or defence == NONE):
+        if own and scenario == "B":
             return Shares.of([own["right"]])
         return Shares.of([self.results[f"{kind}: scenario A"][f"{defence}: {column}"]])
+
+    def _alike(self, kind: str, defence: str, column: str) -> Shares:
+        """For the ablations: in scenario A, or audited on the images that all of them have."""
+        if column == AUDIT:
+            return self(kind, defence, AUDIT).first(self.scale.compared)
+        return self(kind, defence, column, "A")
 
     def _between(self, text: str, first: str, second: str, paper: str, **more: float | bool) -> Claim:
         protocol, audit = ((self(ADVERSARIAL, first, c) - self(ADVERSARIAL, second, c)).estimate for c in (MAIN, AUDIT))
@@ -129,8 +135,7 @@ class Findings:
         ablations = [
             [
                 f"{kind}, {defence}",
-                *(str(self(kind, defence, column, "A")) for column in COLUMNS),
-                str(self(kind, defence, AUDIT)),
+                *(str(self._alike(kind, defence, column)) for column in (*COLUMNS, AUDIT)),
             ]
             for kind in ABLATED
             for defence in (NONE, ABLATED[kind], *ABLATIONS)
@@ -149,17 +154,24 @@ class Findings:
             ]
             for t in self.results["validation"]["trials"]
         ]
+        main = [[defence, *(str(self(ADVERSARIAL, defence, c)) for c in (MAIN, AUDIT))] for defence in (NONE, DEEP)]
         return [
+            Table(
+                title="The main claim",
+                caption=f"The adversarial network in scenario B, on {self.scale.main:,} images. Paper: 38.6 and 40.4.",
+                header=["Vote", MAIN, AUDIT],
+                rows=main,
+            ),
             Table(
                 title="Table 2",
                 caption="A network, a vote and a scenario. Early layers are 0 to 2, and deep ones 1 to 5; d = 2 has e "
-                "= 1.",
+                "= 1. Rows differ in their number of images.",
                 header=["Row", *COLUMNS],
                 rows=table_2,
             ),
             Table(
                 title="The audit",
-                caption="The audit is its own attacker, so it has no scenario.",
+                caption="The audit is its own attacker, so it has no scenario. Rows differ in their number of images.",
                 header=["System", *AUDITS],
                 rows=audits,
             ),
@@ -198,7 +210,7 @@ class Findings:
             Line(
                 name=name,
                 x=[],
-                y=[self(*system, column, "B" if column == AUDIT else "A").estimate for system in systems],
+                y=[self._alike(*system, column).estimate for system in systems],
                 colour=n,
             )
             for n, (name, column) in enumerate(columns.items())
@@ -206,7 +218,7 @@ class Findings:
         return [
             Plot(
                 name="ablations",
-                title="The vote and its parts",
+                title="The vote and its parts, on a plain and an adversarially trained ResNet-18",
                 x_label="",
                 lines=lines,
                 rows=[", ".join(s) for s in systems],

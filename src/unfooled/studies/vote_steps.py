@@ -115,7 +115,7 @@ class Bench:
         moved, losses = vote.toward(example.expand_as(samples), samples)
         shares = (losses[LAYERS[-1]] / sum(losses.values())).tolist()
         seen = [data.classes[int(label)] for label in uf.predict(net, torch.cat([clean, example, moved])).argmax(1)]
-        origins = ["the original", *(data.classes[int(data.train.labels[row])] for row in chosen)]
+        origins = ["original", *(data.classes[int(data.train.labels[row])] for row in chosen)]
         upper = [
             (s, f"Sample: {name}\nlast stage: {share:.1%}")
             for s, name, share in zip(samples, origins, shares, strict=True)
