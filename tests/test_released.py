@@ -21,3 +21,11 @@ def test_a_version_1_report_and_checkpoint_bear_each_other_out():
     assert torch.equal(uf.predict(net, report.examples).argmax(1), report.predictions)
     assert (uf.feedback.rule_of(net), net.class_names) == ("fa", ("a", "b", "c"))
     assert "accuracy under attack" in uf.reporting.audit_page(report)
+
+
+def test_a_version_2_checkpoint_opens_with_its_defence():
+    vote = uf.load(RELEASED / "2/vote.safetensors")
+    stored = safetensors.torch.load((RELEASED / "2/answers.safetensors").read_bytes())
+    assert (vote.quorum, vote.transformation.steps, vote.transformation.d) == (2, 3, 2)
+    assert torch.equal(vote.samples, stored["samples"])
+    assert torch.allclose(uf.predict(vote.net, stored["images"]), stored["scores"], atol=1e-5)

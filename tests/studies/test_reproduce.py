@@ -11,7 +11,7 @@ from scipy import stats
 import unfooled as uf
 from unfooled.cli import main
 from unfooled.reporting.studies import Claim, Study
-from unfooled.studies import SCALES, reproduce
+from unfooled.studies import SCALES, bio, reproduce
 from unfooled.studies.estimates import Shares
 from unfooled.studies.schedule import finish
 from unfooled.studies.workshop import Network, Step, Workshop, right
@@ -28,7 +28,7 @@ def test_a_study_runs_at_smoke_scale_and_a_second_run_only_reads(study, tmp_path
     with pytest.raises(SystemExit, match="0"):
         main(["reproduce", study, "--scale", "smoke", "--out", str(tmp_path)])
     assert "This should take" in capsys.readouterr().out
-    assert {path.name for path in tmp_path.glob("*.*")} >= FILES[study] | {"report.html", "verdicts.md"}
+    assert {path.name for path in tmp_path.glob("*.*")} >= FILES[study] | {"report.html", "verdicts.md", "figures.md"}
     record = Study.model_validate_json((tmp_path / "study.json").read_bytes())
     assert all(claim.protocol.low <= claim.protocol.value <= claim.protocol.high for claim in record.claims)
     assert any(claim.audit for claim in record.claims)
@@ -71,6 +71,27 @@ def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(t
     assert results["second"]["total"] == results["timed"]["total"] == [180]
     assert results["timed"]["process"] == [os.getpid()]
     assert os.getpid() not in results["first"]["process"] + results["second"]["process"]
+
+
+def test_a_step_keeps_its_parts_when_they_come_to_have_another_size(tmp_path):
+    shop = Workshop(tmp_path, tmp_path, None, torch.device("cpu"))
+    small = Step("one", [], 100, 1e9, labels_and_process)
+    (tmp_path / "steps").mkdir()
+    list(shop.parts(small))[1].touch()
+    assert list(shop.parts(dataclasses.replace(small, passes=1)).values()) == [range(16), range(16, 32), range(32, 100)]
+
+
+def test_signs_and_the_true_gradient_outlast_an_underflow_of_cross_entropy(digits, tmp_path):
+    shop, network = Workshop(tmp_path, tmp_path, None, torch.device("cpu")), Network("cnn", "mnist-5k", rule="fa")
+    net, x = shop.untrained(network).eval(), digits.test[:8].images
+    y = uf.predict(net, x).argmax(1)
+    expected = [uf.feedback.alignment(net, *pair).sign_agreement for pair in zip(x.split(1), y.split(1), strict=True)]
+    assert bio.agreement(shop, network, net, x, y)["after"].tolist() == pytest.approx(expected, abs=0.01)
+    net.register_forward_hook(lambda _net, _x, scores: 1e7 * scores)
+    assert bio.agreement(shop, network, net, x, y)["after"].tolist() == pytest.approx([0.5] * 8, abs=0.2)
+    columns = bio.fgsm([0.5], net, net, x, y)
+    assert columns["white 0.5"].all()
+    assert not columns["true 0.5"].any()
 
 
 def test_intervals_over_images_and_over_seeds():

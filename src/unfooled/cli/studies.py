@@ -35,7 +35,7 @@ def reproduce(
     networks: Annotated[
         Path | None, typer.Option(help="A folder of trained networks that runs share. By default, one inside --out.")
     ] = None,
-    workers: Annotated[int, typer.Option(help="Processes that share the steps. On a GPU, several pay.")] = 1,
+    workers: Annotated[int, typer.Option(help="Processes that share the steps.")] = 1,
     data_dir: options.DataDir = None,
     device: options.Device = None,
 ) -> None:

@@ -70,7 +70,8 @@ def tasks_left(shop: Workshop, steps: Sequence[Step], *, progress: bool = False)
 def finish(shop: Workshop, steps: Sequence[Step], workers: int, say: Callable[[str], None]) -> Results:
     """Do the steps that are not done, and return the results of all."""
     tasks = tasks_left(shop, steps, progress=workers == 1)
-    say(f"This should take about {max(1, round(sum(task.seconds for task in tasks) / 60)):,} minute(s).")
+    minutes = max(1, round(sum(task.seconds for task in tasks) / 60))
+    say(f"This should take about {minutes:,} minute(s){' with one worker' * (workers > 1)}.")
     numbers = iter(range(1, len(tasks) + 1))
 
     def announce(task: Task) -> None:

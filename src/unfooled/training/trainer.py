@@ -35,14 +35,17 @@ class Trainer:
         self.order: tuple[Tensor, ...] = ()
         self.losses: list[Tensor] = []  # of this epoch
         self.carry: dict[str, Tensor] = {}
-        ours = is_known(net) and type(recipe.objective).__module__.startswith("unfooled.")
-        self.replay = Replay() if ours and self.device.type == "cuda" and team.size == 1 else None
+        self.replay = self._fresh_replay()
         if team.size > 1:
             net.load_state_dict(team.share({name: tensor.cpu() for name, tensor in net.state_dict().items()}))
         norms = [module for module in net.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
         self.statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
         self.live = [*(p.detach() for p in net.parameters() if p.requires_grad), *self.statistics]
         self.average = [tensor.clone() for tensor in self.live] if recipe.average else []
+
+    def _fresh_replay(self) -> Replay | None:
+        ours = is_known(self.net) and type(self.recipe.objective).__module__.startswith("unfooled.")
+        return Replay() if ours and self.device.type == "cuda" and self.team.size == 1 else None
 
     @property
     def epoch_is_over(self) -> bool:
@@ -55,6 +58,7 @@ class Trainer:
             order = self.team.share(torch.randperm(len(self.split), device=self.device).cpu()).to(self.device)
             self.order, self.losses = order.tensor_split(self.batches), []
             self.net.train()
+            self.replay = self._fresh_replay()  # `on_epoch` may have changed the network
         batch = self.order[self.step % self.batches]
         rows = batch[self.team.rank :: self.team.size]
         images = to_float(self.recipe.augmentation(self.split.pixels[rows])).to(self.precision)
