@@ -235,7 +235,7 @@ def report(shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[
     departures = [
         f"The data set is {scale.objects}, with validation images held out of the training set and not the test set.",
         f"ResNet-18 has width {scale.width} (paper: 64). It trains with AdamW for {scale.epochs[0]} epochs plainly, "
-        f"and for {scale.epochs[1]} of 5 replays by free TRADES (paper: 100 each).",
+        f"and for {scale.epochs[1]} by free TRADES with 5 replays (paper: 100 each).",
         f"The main claim has {scale.main:,} test images, scenario A {scale.static:,}, the other cells at 8/255 "
         f"{scale.compared:,}, and the rest {scale.adaptive:,} (paper: 1,000). The validation study has "
         f"{scale.validation} (paper: 400).",
