@@ -40,7 +40,7 @@ class _Patches(BoundedRule):
     """All images try a patch in the same place, which makes a step a few slices. Each has its own signs.
 
     Unlike the paper's, they learn from every query, the rejected ones too: `rows.slope` is an estimate of the
-    gradient, corrected by the least change that explains the last answer (a Kaczmarz step), and it steers the next patch.
+    gradient, corrected by the least change that explains the last answer (a Kaczmarz step). It steers each patch.
     """
 
     needs_gradient = False

@@ -100,7 +100,8 @@ class Workshop:
         """The files that hold a step's results, each with its images. Those that are there keep their sizes."""
         size = max(16, int(PART * (1 if self.device.type == "cpu" else 4) / step.passes))
         key = hashlib.sha256(step.name.encode()).hexdigest()[:12]
-        stored = dict(map(int, path.stem.split("-")[1:]) for path in self.out.glob(f"steps/{key}-*-*.json"))
+        names = (path.stem.split("-") for path in self.out.glob(f"steps/{key}-*-*.json"))
+        stored = {int(start): int(stop) for _, start, stop in names}
         parts, start = {}, 0
         while start < step.images:
             ends = step.images, start + (size if step.divisible else step.images), *(n for n in stored if n > start)
