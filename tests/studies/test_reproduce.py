@@ -91,7 +91,10 @@ def test_signs_and_the_true_gradient_outlast_an_underflow_of_cross_entropy(digit
     assert bio.agreement(shop, network, net, x, y)["after"].tolist() == pytest.approx([0.5] * 8, abs=0.2)
     columns = bio.fgsm([0.5], net, net, x, y)
     assert columns["white 0.5"].all()
-    assert not columns["true 0.5"].any()
+    (gradient,) = torch.autograd.grad(net(x.requires_grad_()).topk(2).values.diff().sum(), x)
+    standing = uf.predict(net, (x + 0.5 * gradient.sign()).clamp(0, 1)).argmax(1) == y
+    assert torch.equal(columns["true 0.5"], standing)
+    assert not standing.all()
 
 
 def test_intervals_over_images_and_over_seeds():
