@@ -5,8 +5,8 @@ Every method takes batches, with the images along the first axis. `origin` is th
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -52,6 +52,8 @@ class Threat(ABC):
 
     norm: ClassVar[str]
     symbol: ClassVar[str]
+    largest_radius: ClassVar[float] = math.inf
+    separable: ClassVar[bool] = False  # each pixel has a limit of its own, and so may have its own step size
 
     def __post_init__(self) -> None:
         if self.radius is not None:
@@ -73,6 +75,10 @@ class Threat(ABC):
             raise InputError(f"This needs a threat with a radius, such as {type(self).__name__}(0.1).")
         return self.radius
 
+    def scaled(self, factor: float) -> Self:
+        """The same threat with `factor` times the radius, or the largest radius that its norm allows."""
+        return replace(self, radius=min(self.eps * factor, self.largest_radius))
+
     @staticmethod
     @abstractmethod
     def measure(change: Tensor) -> Tensor:
@@ -91,12 +97,14 @@ class Threat(ABC):
     def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
         """Move `x` by `size` in the direction that climbs `gradient` fastest. The result is not projected."""
 
-    def ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float) -> Tensor:
+    def ascend(
+        self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float, radius: Size | None = None
+    ) -> Tensor:
         """A projected step that wastes neither its length nor the radius on leaving [0, 1].
 
-        `done` is the share of the search that is over.
+        `done` is the share of the search that is over. `radius` takes the place of the threat's own.
         """
-        return self.project(self.step(x, gradient, size), origin)
+        return self.project(self.step(x, gradient, size), origin, radius)
 
     @abstractmethod
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -118,10 +126,11 @@ class Linf(Threat):
     """No pixel changes by more than the radius."""
 
     norm, symbol = "linf", "L∞"
+    largest_radius, separable = 1, True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.radius is not None and self.radius > 1:
+        if self.radius is not None and self.radius > self.largest_radius:
             raise InputError(
                 f"An L∞ radius of {self.radius:g} is more than the whole range of a pixel, which is [0, 1]. "
                 f"Did you mean {self.radius:g}/255?"
@@ -174,8 +183,10 @@ class L2(Threat):
     def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
         return torch.addcmul(x, unit(gradient), per_image(size, x))
 
-    def ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float) -> Tensor:
-        return self.project(self.step(x, unblocked(x, gradient), size).clamp_(0, 1), origin)
+    def ascend(
+        self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float, radius: Size | None = None
+    ) -> Tensor:
+        return self.project(self.step(x, unblocked(x, gradient), size).clamp_(0, 1), origin, radius)
 
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
         return unit(centred(origin, generator))
@@ -221,7 +232,9 @@ class L1(Threat):
         moves = torch.minimum(left + offered, offered).clamp_min_(0)
         return torch.addcmul(x, torch.zeros_like(worth).scatter_(1, pixels, moves).view(x.shape), gradient.sign())
 
-    def ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float) -> Tensor:
+    def ascend(
+        self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float, radius: Size | None = None
+    ) -> Tensor:
         """The step is spread over somewhat fewer pixels than have changed so far (Croce and Hein 2021).
 
         Early steps stay wide whatever has changed, so that a search does not commit to its first few pixels.
@@ -229,7 +242,7 @@ class L1(Threat):
         widest = (8 * per_image(size, x).flatten()).clamp_min(12)
         changed = self.measure((x - origin).sign_())
         spread = (changed / 1.5).clamp(widest * math.exp(-10 * done), widest).clamp_min(1)
-        return self.project(self.step(x, gradient, size, spread), origin)
+        return self.project(self.step(x, gradient, size, spread), origin, radius)
 
     def _noise(self, origin: Tensor, generator: torch.Generator | None) -> Tensor:
         noise = centred(origin, generator).pow_(31)  # few pixels, as in the examples that succeed

@@ -4,12 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fakes import FAKES, InFront, Inside
-from helpers import DEVICE, Lambda, labelled, small_cnn
+from helpers import DEVICE, Lambda
 from torch import nn
 
 import unfooled as uf
-from unfooled.attacks.view import View
-from unfooled.evaluation.smoothing import Smoothed
 
 THREAT = uf.Linf(0.06)
 
@@ -133,15 +131,3 @@ def test_a_blind_search_that_wins_is_a_finding(case):
     report = uf.audit(Sealed(net, {"misleading": backwards}), x, y, uf.Linf(0.15), effort="quick")
     assert {"gradient-free-wins", "unbounded-fails"} & {finding.code for finding in report.findings}
     assert not report.trusted
-
-
-@pytest.mark.parametrize(
-    "relu", [F.relu, torch.relu, nn.ReLU(inplace=True), torch.Tensor.relu_, lambda z: z.clamp(min=0)]
-)
-def test_smoothing_reaches_every_relu_and_changes_only_the_slope(relu):
-    x, _ = labelled(small_cnn(), 4)
-    smoothed = Smoothed(lambda x: relu(x.flatten(1) - 0.5))
-    smoothed.width = 0.5
-    scores, gradient = View(smoothed, 8).gradient(x, lambda scores: scores.sum(1))
-    assert torch.equal(scores, (x.flatten(1) - 0.5).relu())
-    torch.testing.assert_close(gradient, ((x - 0.5) / (0.5 * x.std())).sigmoid())

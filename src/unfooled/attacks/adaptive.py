@@ -9,12 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError, choose, require_count
+from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.prediction import scores_of
-
-
-def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
-    """`value` in the forward pass, and `stand_in` in the backward pass."""
-    return value.detach() + (stand_in - stand_in.detach())
 
 
 def averaged(model: Callable[[Tensor], Any], draws: int, x: Tensor, *, stacked: bool = False) -> Tensor:

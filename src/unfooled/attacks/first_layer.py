@@ -49,7 +49,9 @@ class FirstConv(nn.Module):
         behind = max((self.weight.shape[2] - 1 - self.padding) // self.stride, *overhang)
         if behind not in self._kernels:
             self._kernels[behind] = self._kernel(behind, ahead)
-        tiles = F.conv2d(error, self._kernels[behind], stride=jump, padding=behind)
+        tiles = F.conv2d(
+            error.float(), self._kernels[behind], stride=jump, padding=behind
+        ).float()  # under autocast too
         count, _, down, across = tiles.shape
         # Each row of a tile moves as one wide number, which is several times faster than `pixel_shuffle`.
         wide = {2: torch.complex64, 4: torch.complex128}[self.tile]

@@ -14,6 +14,7 @@ from unfooled.graphs import is_known
 from unfooled.prediction import default_batch_size, precision_of, run
 
 T = TypeVar("T")
+HALF_ROUNDING = 2e-2  # `View.rounding` of a model that computes in 16-bit floats
 Loss = Callable[..., Tensor]  # from scores, and per-image arguments, to one value per image, which attacks raise
 
 
@@ -69,7 +70,7 @@ class View:
         view = cls(model, batch_size or default_batch_size(sample), precision=precision_of(model))
         view.stacks_draws = sample.is_cuda and is_known(model)
         if view.precision in (torch.float16, torch.bfloat16):
-            view.rounding = 2e-2
+            view.rounding = HALF_ROUNDING
         elif sample.is_cuda and view.precision != torch.float64:  # TF32 keeps 10 bits; convolutions use it by default
             convolves = any(weight.ndim > 2 for weight in model.parameters())
             if convolves or torch.get_float32_matmul_precision() != "highest":

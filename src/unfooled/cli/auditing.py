@@ -61,7 +61,7 @@ def audit(
     least = None if fail_under is None else options.share("--fail-under", fail_under)
     threats = [options.threat(norm, each) for each in eps]
     if curve and out and len(threats) == 1:
-        threats += [type(threats[0])(threats[0].eps * share) for share in (0.25, 0.5)]
+        threats += [threats[0].scaled(share) for share in (0.25, 0.5)]
     team = sources.team()
     net = sources.network(model, device, weights, mean, std, rollouts)
     images, labels, names = sources.Source(data, data_dir, classes, size).test(net, limit)

@@ -30,7 +30,7 @@ def predict(
     device: options.Device = None,
 ) -> None:
     """Classify image files."""
-    from unfooled.evaluation.probes import are_probabilities
+    from unfooled.evaluation.diagnostics.probes import are_probabilities
     from unfooled.reporting.wording import class_name
 
     options.require_free(plot, overwrite)

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from unfooled.attacks.adaptive import with_gradient_of
 from unfooled.data.pictures import to_bytes
 from unfooled.defenses.median import median, require_window
 from unfooled.errors import InputError, require_count, require_size
+from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.models import Wrapper
 from unfooled.prediction import scores_of
 
@@ -78,11 +78,10 @@ class JPEG(Filtered):
     def filter(self, x: Tensor) -> Tensor:
         if x.shape[1] not in (1, 3):
             raise InputError(f"JPEG takes grey or RGB images, and these have {x.shape[1]} channels.")
-        with torch._C.DisableTorchFunction():  # nothing that watches the model has anything to learn in here
-            pixels = to_bytes(x.detach().clamp(0, 1)).permute(0, 2, 3, 1).contiguous().cpu()
+        pixels = to_bytes(x.detach().clamp(0, 1)).permute(0, 2, 3, 1).contiguous().cpu()
+        with torch._C.DisableTorchFunction():  # a tracer need only see what goes in and what comes out
             decoded = torch.stack([self._compressed(image) for image in pixels]).permute(0, 3, 1, 2).contiguous()
-            change = decoded.to(x) / 255 - x.detach()
-        return x + change
+        return with_gradient_of(decoded.to(x) / 255, x)
 
 
 class RandomResize(Filtered):

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from unfooled.attacks.tuning import tuned
 from unfooled.attacks.view import View
 from unfooled.errors import InputError, choose, require_count, require_size
-from unfooled.evaluation import statistics
+from unfooled.evaluation import self_check, statistics
 from unfooled.evaluation.block import Notes
+from unfooled.evaluation.diagnostics.checks import check
+from unfooled.evaluation.diagnostics.findings import findings_from
 from unfooled.evaluation.effort import EFFORTS
-from unfooled.evaluation.record import Finding, Point, Report
+from unfooled.evaluation.record import Check, Point, Report
 from unfooled.evaluation.resuming import Folder, Run, model_digest
 from unfooled.evaluation.work import Work
 from unfooled.files import PathLike, claim_folder
@@ -69,7 +71,7 @@ def audit(
     team, path = Team(distributed), None if out is None else Path(out)
     if path:
         team.lead(partial(claim_folder, path, "audit"))
-    findings = [] if keep_modes else _train_mode(model)
+    checks = [] if keep_modes else [_check_eval_mode(model)]
     with torch.inference_mode(False), borrowed(model, keep_modes=keep_modes):
         with seeded(derive_seed("data", seed), torch.device("cpu")):  # a loader may shuffle
             x, y = gathered(images, labels, path)
@@ -99,7 +101,7 @@ def audit(
                 return finished.to(x.device)
             if batch_size is None:
                 real.room.images = work.folder.run.batch_size or real.room.images
-        writer = _Writer(work, findings, began, effort, time_limit, model_name, data_name, image_names)
+        writer = _Writer(work, checks, began, effort, time_limit, model_name, data_name, image_names)
         try:
             work.run(progress and team.leads)
         except KeyboardInterrupt:
@@ -128,16 +130,10 @@ def _require_agreement(settings: list[dict[str, str]]) -> None:
         )
 
 
-def _train_mode(model: nn.Module) -> list[Finding]:
-    if not (
-        kinds := {type(module).__name__ for module in model.modules() if module.training and isinstance(module, MODAL)}
-    ):
-        return []
-    message = (
-        f"The model was in train mode, where {' and '.join(sorted(kinds))} behave differently. It was judged in eval "
-        "mode. If it is meant to be used as it was, pass keep_modes=True."
-    )
-    return [Finding(code="train-mode", message=message, resolved=True)]
+def _check_eval_mode(model: nn.Module) -> Check:
+    training = [module for module in model.modules() if module.training and isinstance(module, MODAL)]
+    layers = " and ".join(sorted({type(module).__name__ for module in training}))
+    return check("eval-mode", not training, len(training), layers=layers)
 
 
 @dataclass(frozen=True)
@@ -145,7 +141,7 @@ class _Writer:
     """Makes the report of the images that the work has reached."""
 
     work: Work
-    findings: list[Finding]
+    first_checks: list[Check]
     began: float
     effort: str
     time_limit: float | None
@@ -163,12 +159,14 @@ class _Writer:
         clean, robust = found["clean"], found["robust"][:, 0]
         names = getattr(work.model, "class_names", None)
         points = [Point.of(threat.eps, found["robust"][:, n]) for n, threat in enumerate(work.threats)]
+        checks = [*self.first_checks, *work.plan.checks, *self._last_checks(found, notes, interrupted)]
         report = Report(
             clean_accuracy=statistics.accuracy(clean),
             robust_accuracy=statistics.accuracy(robust),
             interval=statistics.interval(robust),
             complete=notes.complete and not interrupted,
-            findings=self.findings + notes.findings + self._late_findings(found, notes, interrupted),
+            findings=findings_from(checks, list(work.plan.views), work.plan.causes, survivors=bool(robust.any())),
+            checks=checks,
             norm=work.threats[0].norm,  # type: ignore[arg-type]
             radius=work.threats[0].eps,
             curve=[Point.of(0, clean), *reversed(points)],
@@ -193,24 +191,14 @@ class _Writer:
             report.attach({"images": first(work.x, work.done), "examples": first(work.examples, work.done)})
         return report
 
-    def _late_findings(self, found: dict[str, Tensor], notes: Notes, interrupted: bool) -> list[Finding]:
-        findings, count = [], len(found["clean"])
-        if missing := int(((found["predictions"] < 0) | (found["clean_predictions"] < 0)).sum()):
-            message = f"The model returned NaN for {missing} of {count} images or their examples. These count as wrong."
-            findings.append(Finding(code="nan-scores", message=message, resolved=True))
+    def _last_checks(self, found: dict[str, Tensor], notes: Notes, interrupted: bool) -> list[Check]:
+        count, missing = len(found["clean"]), int(((found["predictions"] < 0) | (found["clean_predictions"] < 0)).sum())
+        checks = [check("finite-scores", not missing, missing, count=count)]
         if interrupted:
-            message = (
-                f"The audit was interrupted. This is the best figure so far, on the first {count:,} of "
-                f"{len(self.work.y):,} images. Run it again to finish it."
-            )
-            findings.append(Finding(code="interrupted", message=message, resolved=False))
-        elif not notes.complete:
-            message = (
-                f"The audit was cut short by its time limit of {self.time_limit:g} s. This is the best figure so far."
-            )
-            findings.append(Finding(code="time-limit", message=message, resolved=False))
-        elif notes.late_breaks >= max(2, count / 200):
+            return [*checks, check("uninterrupted", False, count, count=len(self.work.y))]
+        if self.time_limit is not None:
+            checks.append(check("within-time-limit", notes.complete, self.time_limit))
+        if notes.complete:
             advice = "" if self.effort == "thorough" else " Run it again with more effort."
-            message = f"The last rounds still broke {notes.late_breaks:.0f} of {count} images when the effort ran out."
-            findings.append(Finding(code="still-breaking", message=message + advice, resolved=False))
-        return findings
+            checks += self_check.checks_from(notes.self_checks, count, advice=advice)
+        return checks

@@ -9,18 +9,20 @@ from torch import Tensor
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.loop import Job, where
 from unfooled.attacks.view import View
-from unfooled.evaluation import blind, probes
-from unfooled.evaluation.diagnosis import OWN, Plan
+from unfooled.evaluation import black_box
+from unfooled.evaluation.diagnostics import probes
+from unfooled.evaluation.diagnostics.diagnosis import OWN, Plan
 from unfooled.evaluation.effort import Effort
-from unfooled.evaluation.record import Finding, Stage
-from unfooled.evaluation.triage import Ledger, Triage
+from unfooled.evaluation.record import Stage
+from unfooled.evaluation.scheduler import Scheduler
+from unfooled.evaluation.self_check import SelfCheck, SelfCheckResult
+from unfooled.evaluation.stage_log import StageLog
 from unfooled.threats import Threat
 
 
 class Notes(BaseModel):
     stages: list[Stage] = []
-    findings: list[Finding] = []
-    late_breaks: float = 0  # in the last rounds, if the effort ran out before they stopped
+    self_checks: list[SelfCheckResult] = []  # at the largest radius, one for each block
     complete: bool = True
     interrupted: bool = False
     turned_out_random: bool = False  # the examples scored differently the second time
@@ -49,6 +51,7 @@ class BlockAudit:
     plan: Plan
     effort: Effort
     threats: list[Threat]
+    checked_share: float  # of the survivors, in each sample of the self-check
     interruptible: bool = False
 
     @property
@@ -59,13 +62,13 @@ class BlockAudit:
     def run(self, images: Tensor, labels: Tensor, generator: torch.Generator, deadline: float) -> Outcome:
         notes, before = Notes(), replace(self.real.passes)
         judge = self._judge(images, labels, self.threats[0])
-        ledger = Ledger(judge)
+        log = StageLog(judge)
         judge.offer_clean(judge.everyone)
-        clean, clean_gap, clean_predictions = 1 - judge.fooled, judge.cost.clone(), judge.predictions.clone()
+        clean, clean_margins, clean_predictions = 1 - judge.fooled, judge.cost.clone(), judge.predictions.clone()
         if self.plan.random:
             fooled, _, clean_predictions = judge.verdict(images, labels, self.draws)
             clean = 1 - fooled
-        self._attack(judge, ledger, notes, clean_gap, generator, deadline)
+        self._attack(judge, log, notes, clean_margins, generator, deadline)
         robust, examples = [1 - judge.fooled], judge.examples
         for threat in self.threats[1:]:
             # An image that stood a larger radius stands this one too. The others start from their last example.
@@ -74,10 +77,10 @@ class BlockAudit:
                 smaller = self._judge(images[index], labels[index], threat)
                 smaller.offer_clean(smaller.everyone)
                 smaller.offer(smaller.everyone, examples[index])
-                self._attack(smaller, Ledger(smaller), notes, clean_gap[index], generator, deadline)
+                self._attack(smaller, StageLog(smaller), notes, clean_margins[index], generator, deadline)
                 right[index], examples = 1 - smaller.fooled, examples.index_copy(0, index, smaller.examples)
             robust.append(right)
-        notes.stages = ledger.stages
+        notes.stages = log.stages
         notes.batch_size = self.real.fitting_size if self.real.fitting_size < self.real.batch_size else None
         notes.forward, notes.backward = (
             self.real.passes.forward - before.forward,
@@ -96,38 +99,50 @@ class BlockAudit:
         return Judge(self.real, images, labels, threat, draws=max(self.draws // 2, 1))
 
     def _attack(
-        self, judge: Judge, ledger: Ledger, notes: Notes, clean_gap: Tensor, generator: torch.Generator, deadline: float
+        self,
+        judge: Judge,
+        log: StageLog,
+        notes: Notes,
+        clean_margins: Tensor,
+        generator: torch.Generator,
+        deadline: float,
     ) -> None:
         job = Job(judge, self.fast.showing(self.fast.model, exact=not self.plan.random), generator, deadline=deadline)
         try:
             if judge.threat.eps > 0 and not notes.interrupted:
-                self._search(job, ledger, notes, clean_gap)
+                result = self._search(job, log, clean_margins)
+                notes.self_checks += [result] if result and judge.threat == self.threats[0] else []
+                notes.complete &= not job.expired()
         except KeyboardInterrupt:
             if not self.interruptible:
                 raise
             notes.interrupted, notes.complete = True, False
         notes.turned_out_random |= not self._score_again(judge, check=not notes.interrupted)
 
-    def _search(self, job: Job, ledger: Ledger, notes: Notes, clean_gap: Tensor) -> None:
-        late = 0.0
-        for number, (name, view) in enumerate(self.plan.views.items()):
+    def _search(self, job: Job, log: StageLog, clean_margins: Tensor) -> SelfCheckResult | None:
+        """Run the whole schedule. There is no self-check where no view has a gradient."""
+        plan, result = self.plan, None
+
+        def schedulers_for(views: dict[str, View]) -> list[Scheduler]:
+            suffixes = {name: "" if name == OWN else f", through {name}" for name in views}
+            return [Scheduler(replace(job, view=views[name]), self.effort, log, suffixes[name]) for name in views]
+
+        schedulers = schedulers_for(plan.views)
+        for number, scheduler in enumerate(schedulers):
             if not (job.judge.broken.all() or job.expired()):
-                suffix = "" if name == OWN else f", through {name}"
-                late = max(
-                    late,
-                    Triage(replace(job, view=view), self.effort, ledger, suffix).run(
-                        backup=number > 0 and self.plan.random
-                    ),
-                )
-        notes.late_breaks += late if job.judge.threat == self.threats[0] else 0
-        doubted = self.plan.doubted
-        if not (doubted or job.expired()) and (finding := blind.check(job, ledger, clean_gap)):
-            notes.findings.append(finding)
-            doubted = True
-        if doubted and not job.expired():
-            blind.fall_back(job, self.effort, ledger, decisions_only=self.plan.decisions_only)
-        blind.polish(job, ledger, clean_gap)
-        notes.complete &= not job.expired()
+                scheduler.run(backup=number > 0 and plan.random)
+        if plan.black_box and not job.expired():
+            black_box.fall_back(job, self.effort, log, decisions_only=plan.decisions_only)
+        black_box.polish(job, log, clean_margins)
+        if schedulers:
+            full = 1 if plan.random else len(schedulers)  # a random model's views are costly
+            spares = [*schedulers[full:], *schedulers_for(plan.spares)]
+            result = SelfCheck(
+                job, self.effort, log, schedulers[:full], spares, clean_margins, self.checked_share
+            ).run()
+            if result.gradients_mislead and not (plan.black_box or job.expired()):
+                black_box.fall_back(job, self.effort, log, decisions_only=plan.decisions_only)
+        return result
 
     def _score_again(self, judge: Judge, *, check: bool) -> bool:
         """Return False if that shows randomness, which may appear only near the boundary, as the examples are."""

@@ -1,95 +1,154 @@
-"""What each level of effort spends."""
+"""The schedule: which attacks each level of effort runs, and how much it spends on them."""
 
 from dataclasses import dataclass, replace
 
-from unfooled.evaluation.aimed import Course
+from unfooled.attacks.targeted import Settings
 
 
 @dataclass(frozen=True)
 class Round:
+    """A gradient attack, under its name in the report, toward at most `targets` classes of an image.
+
+    It runs `repeats` times in a row, which is of use if it starts from the best example so far.
+    """
+
     name: str
-    course: Course
-    rivals: int  # the most that are tried for one image, the closest first
-
-
-SOFT = Round("smoothed slopes", Course(12, 2, smoothing=0.25), 1)
-SOFTER = Round("strongly smoothed slopes", Course(16, 1.5, smoothing=0.8), 1)
-WIDE = Round("strongly smoothed slopes, more classes", SOFTER.course, 3)
-POLISH = Round("polish", Course(10, 0.4, start="best"), 1)
-GLIDE = Round("polish with momentum", Course(30, 0.4, momentum=0.7, start="best"), 1)  # for the kinks of max pooling
-RESTART = Round("random restart", Course(40, 1, smoothing=0.5, start="random"), 3)
-MOMENTUM = Round("restart with momentum", Course(30, 2, smoothing=0.1, momentum=0.6, start="random"), 2)
-LONG = Round("long restart", Course(100, 1, smoothing=0.3, momentum=0.3, start="random"), 9)
-TRUE = Round("true slopes", Course(16, 1), 1)
-TRUE_WIDE = Round("true slopes, more classes", TRUE.course, 4)
-SETTLE = Round("polish", Course(15, 0.25, momentum=0.5, start="best"), 1)
-HOP = Round("hop from the best point", Course(20, 1, momentum=0.5, start="best"), 1)
-BOLD = Round("restart with momentum", Course(40, 2, momentum=0.6, start="random"), 2)
-WILD = Round("restart with large steps", Course(40, 3, momentum=0.3, start="random"), 2)
-CALM = Round("restart with momentum", Course(40, 1, momentum=0.5, start="random"), 2)
-GENTLE = Round("random restart", Course(40, 1, smoothing=0.05, momentum=0.3, start="random"), 2)
+    targets: int
+    settings: Settings
+    repeats: int = 1
 
 
 @dataclass(frozen=True)
 class Effort:
-    rivals: int  # how many of the likeliest wrong classes are considered for each image
-    opening: Course  # run on every image, and then on each rival that might win
-    rounds: tuple[Round, ...]  # each runs once, on the closest images first
-    encores: tuple[Round, ...]  # then these take turns, until `patience` in a row find nothing
+    """One level of effort.
+
+    Attributes:
+        targets: How many of each image's likeliest wrong classes are considered.
+        first_steps: Run on every image toward its likeliest wrong class, and then toward the others that might win.
+        rounds: Each runs once, on the smallest margins first.
+        restarts: These then take turns, until `patience` in a row break next to nothing or `most_restarts` have run.
+        first_wave: The share of the surviving images that a round begins with.
+        caution: A round goes on while the next margin is less than this many times the usual fall in margin.
+        check: The gradient attacks of the self-check.
+        check_queries: Per image, for each of the self-check's two black-box searches.
+        resolution: The self-check's sample is large enough to rule out that this share of the images was missed.
+        most_checks: How many samples the self-check may draw before the audit gives up on being trusted.
+        draws: Of a random model, per gradient. Four times as many choose an example, and eight times as many score it.
+        queries: Per image, where there is no gradient to follow.
+        before: Spent first, so that more effort never finds less.
+    """
+
+    targets: int
+    first_steps: Settings
+    rounds: tuple[Round, ...]
+    restarts: tuple[Round, ...]
     patience: int
-    most_encores: int
-    wave: float  # the share of the standing images that a round begins with
-    caution: float  # a round goes on while the next image lacks less than this many times the usual gain
-    draws: int  # of a random model: per gradient; four times as many choose an example, and eight times score it
-    queries: int  # per image, where there is no gradient to follow
-    before: "Effort | None" = None  # spent first, so that more effort never finds less
+    most_restarts: int
+    first_wave: float
+    caution: float
+    check: tuple[Round, ...]
+    check_queries: int
+    resolution: float
+    most_checks: int
+    draws: int
+    queries: int
+    before: "Effort | None" = None
 
     def sparse(self) -> "Effort":
         """The same effort for L1. Few, large changes make a rugged landscape, where only many restarts pay."""
         return replace(
             self,
-            opening=Course(2 * self.opening.steps, 1.5, 0.05),
-            rounds=(TRUE, SOFTER, TRUE_WIDE, SETTLE)[: len(self.rounds)],
-            encores=(BOLD, SETTLE, GENTLE, WILD, HOP, CALM),
+            first_steps=Settings(2 * self.first_steps.steps, 1.5, width=1.6),
+            rounds=SPARSE_ROUNDS[: len(self.rounds)],
+            restarts=SPARSE_RESTARTS,
             patience=6 * self.patience,
-            most_encores=6 * self.most_encores,
+            most_restarts=6 * self.most_restarts,
+            check=tuple(map(_for_l1, self.check)),
+            most_checks=2 * self.most_checks,
             before=self.before and self.before.sparse(),
         )
 
 
+def _for_l1(each: Round) -> Round:
+    """L1 picks its pixels better from a larger ball that shrinks (Croce and Hein 2021)."""
+    return replace(each, settings=replace(each.settings, first_radius=2.5))
+
+
+NARROW_SLOPES = Round("narrow soft slopes", 1, Settings(12, 2, width=0.5))
+WIDE_SLOPES = Round("wide soft slopes", 1, Settings(16, 1.8, width=1.6))
+MORE_CLASSES = Round("wide soft slopes, more classes", 3, WIDE_SLOPES.settings)
+ALL_CLASSES = Round("all classes", 9, Settings(6, 1.5, width=1.6, start="random"))
+POLISH = Round("polish", 1, Settings(10, 0.4, start="best"))
+LONG_POLISH = Round("polish with momentum", 1, Settings(30, 0.4, momentum=0.7, start="best"))  # for max pooling's kinks
+RESTART = Round("random restart", 2, Settings(28, 2, width=2.5, start="random"))
+TRUE_RESTART = Round("restart on true slopes", 1, Settings(24, 1.5, momentum=0.5, start="random"))
+LONG_RESTART = Round("long restart", 9, Settings(100, 1, width=1.6, momentum=0.3, start="random"))
+SHRINKING = Round("shrinking radius", 2, Settings(24, 1.5, width=1.6, first_radius=2.5, start="random"))
+PATCH_RESTARTS = Round("patch restarts", 1, Settings(9, 1, width=0.5, start="patched"), repeats=4)
+BEST_RESTART = Round("restart from the best point", 1, Settings(24, 2, width=1.6, start="best"))
+FAR_SIDE = Round("far side", 2, Settings(24, 1.2, start="far"))
+
+_SETTLE = Round("polish", 1, Settings(15, 0.25, momentum=0.5, start="best"))
+SPARSE_ROUNDS = (
+    _for_l1(WIDE_SLOPES),
+    _for_l1(Round("true slopes", 1, Settings(16, 1))),
+    _for_l1(Round("narrow soft slopes, more classes", 4, Settings(16, 1, width=0.5))),
+    _SETTLE,
+)
+SPARSE_RESTARTS = (
+    _for_l1(Round("restart with momentum", 2, Settings(40, 2, momentum=0.6, start="random"))),
+    _SETTLE,
+    _for_l1(Round("random restart", 2, Settings(40, 1, width=1.6, momentum=0.3, start="random"))),
+    _for_l1(Round("restart with large steps", 2, Settings(40, 3, width=0.3, momentum=0.3, start="random"))),
+    Round("hop from the best point", 1, Settings(20, 1, momentum=0.5, start="best")),
+    Round("far side", 2, Settings(40, 1, width=0.5, momentum=0.5, start="far")),
+)
+
 QUICK = Effort(
-    rivals=3,
-    opening=Course(2, 1.5, 0.2),
-    rounds=(SOFT,),
-    encores=(SOFTER, POLISH),
+    targets=3,
+    first_steps=Settings(2, 1.5, width=1.6),
+    rounds=(WIDE_SLOPES,),
+    restarts=(NARROW_SLOPES, POLISH),
     patience=1,
-    most_encores=4,
-    wave=0.02,
+    most_restarts=4,
+    first_wave=0.02,
     caution=1,
+    check=(RESTART, FAR_SIDE),
+    check_queries=40,
+    resolution=0.15,
+    most_checks=6,
     draws=2,
     queries=500,
 )
 STANDARD = Effort(
-    rivals=9,
-    opening=Course(3, 1.5, 0.2),
-    rounds=(SOFT, SOFTER, WIDE, POLISH),
-    encores=(GLIDE, RESTART, WIDE, POLISH),
+    targets=9,
+    first_steps=Settings(3, 1.5, width=1.4),
+    rounds=(WIDE_SLOPES, NARROW_SLOPES, MORE_CLASSES, POLISH),
+    restarts=(SHRINKING, BEST_RESTART, LONG_POLISH, PATCH_RESTARTS, RESTART, FAR_SIDE, MORE_CLASSES),
     patience=3,
-    most_encores=16,
-    wave=0.04,
+    most_restarts=24,
+    first_wave=0.03,
     caution=1.5,
+    check=(ALL_CLASSES, SHRINKING, FAR_SIDE, TRUE_RESTART, replace(PATCH_RESTARTS, repeats=2)),
+    check_queries=50,
+    resolution=0.05,
+    most_checks=8,
     draws=4,
     queries=3000,
 )
 THOROUGH = Effort(
-    rivals=19,
-    opening=Course(10, 2, 0.3),
-    rounds=(SOFT, SOFTER, WIDE, RESTART, POLISH),
-    encores=(LONG, MOMENTUM, WIDE, RESTART, TRUE_WIDE, POLISH),
-    patience=6,
-    most_encores=40,
-    wave=0.2,
+    targets=19,
+    first_steps=Settings(10, 2, width=1),
+    rounds=(NARROW_SLOPES, WIDE_SLOPES, MORE_CLASSES, RESTART, POLISH),
+    restarts=(LONG_RESTART, TRUE_RESTART, FAR_SIDE, MORE_CLASSES, RESTART, SHRINKING, PATCH_RESTARTS, LONG_POLISH),
+    patience=8,
+    most_restarts=48,
+    first_wave=0.2,
     caution=3,
+    check=(ALL_CLASSES, SHRINKING, FAR_SIDE, TRUE_RESTART, replace(LONG_RESTART, targets=3), PATCH_RESTARTS),
+    check_queries=500,
+    resolution=0.01,
+    most_checks=12,
     draws=8,
     queries=10_000,
     before=STANDARD,

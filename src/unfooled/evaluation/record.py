@@ -50,6 +50,19 @@ class Finding(BaseModel):
     resolved: bool
 
 
+class Check(BaseModel):
+    """A test that the audit ran on the model or on itself. docs/audit.md says what each one's `value` measures.
+
+    `view` names the surrogate that was tested, if it was one. `message` gives the outcome in words.
+    """
+
+    name: str
+    passed: bool
+    value: float
+    view: str | None = None
+    message: str
+
+
 class Stage(BaseModel):
     """One attack's part in the audit: the passes it spent, and the images it broke first."""
 
@@ -78,6 +91,7 @@ class Report(Versioned):
     interval: tuple[float, float]
     complete: bool
     findings: list[Finding]
+    checks: list[Check] = Field(default=[], repr=False)
     norm: Literal["linf", "l2", "l1"]
     radius: float
     curve: list[Point]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
-from unfooled.evaluation import probes
 from unfooled.evaluation.block import Notes, Outcome
+from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.record import RECORD, RUN, Report
 from unfooled.files import write_atomically
 from unfooled.models import Wrapper

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from unfooled.attacks.base import block_size
 from unfooled.attacks.view import View
 from unfooled.evaluation.block import BlockAudit, Notes, Outcome
-from unfooled.evaluation.diagnosis import CONTESTED, Diagnosis, randomness
+from unfooled.evaluation.diagnostics.diagnosis import CONTESTED, Diagnosis, Plan
 from unfooled.evaluation.effort import Effort
-from unfooled.evaluation.record import Finding, Stage
+from unfooled.evaluation.record import Stage
 from unfooled.evaluation.resuming import Folder
+from unfooled.evaluation.self_check import sampled_share
 from unfooled.progress import bar
 from unfooled.state import derive_seed, seeded
 from unfooled.storage import Rows, Shelf, as_floats
@@ -40,6 +41,7 @@ class Work:
     folder: Folder | None = None
     done: int = 0
     draws: int = 1
+    plan: Plan = field(default_factory=Plan)
     found: dict[str, Tensor] = field(default_factory=dict)
     examples: Rows | None = None
     _notes: list[Notes] = field(default_factory=list)
@@ -67,13 +69,12 @@ class Work:
         with seeded(derive_seed("diagnosis", self.seed), self.sample.device):
             pilot = self._read(slice(CONTESTED))
             plan = Diagnosis(self.model, self.real, self.fast, *pilot, self.threats[0], self.effort).run(random=random)
-        if random and not any(finding.code == "random" for finding in plan.findings):
-            plan.findings.insert(0, randomness("its examples scored differently when they were run again", self.effort))
-        passes = self.real.passes
+        self.plan, passes = plan, self.real.passes
         stage = Stage(name="diagnosis", passes=passes.total, breaks=0)
-        self._notes = [Notes(stages=[stage], findings=plan.findings, forward=passes.forward, backward=passes.backward)]
+        self._notes = [Notes(stages=[stage], forward=passes.forward, backward=passes.backward)]
         interruptible = self.folder is not None and self.team.size == 1
-        return BlockAudit(self.real, self.fast, plan, self.effort, self.threats, interruptible)
+        share = sampled_share(len(self.x), self.effort.resolution)
+        return BlockAudit(self.real, self.fast, plan, self.effort, self.threats, share, interruptible)
 
     def _attempt(self, update: Callable[..., None], *, random: bool) -> bool:
         """Go through all the blocks. Return False as soon as one shows the model to be random after all."""
@@ -122,19 +123,15 @@ class Work:
     def notes(self) -> Notes:
         """The blocks' notes as one. The first turns of an attack in all blocks make one stage, and so do its second."""
         stages: dict[tuple[str, int], Stage] = {}
-        findings: dict[str, Finding] = {}
         for each in self._notes:
             turns = Counter[str]()
             for stage in each.stages:
                 turns[stage.name] += 1
                 total = stages.setdefault((stage.name, turns[stage.name]), Stage(name=stage.name, passes=0, breaks=0))
                 total.passes, total.breaks = total.passes + stage.passes, total.breaks + stage.breaks
-            for finding in each.findings:
-                findings.setdefault(finding.code, finding)
         return Notes(
             stages=list(stages.values()),
-            findings=list(findings.values()),
-            late_breaks=sum(each.late_breaks for each in self._notes),
+            self_checks=[result for each in self._notes for result in each.self_checks],
             complete=all(each.complete for each in self._notes),
             forward=sum(each.forward for each in self._notes),
             backward=sum(each.backward for each in self._notes),

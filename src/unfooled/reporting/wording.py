@@ -49,6 +49,7 @@ def verdict(report: Report) -> str:
 
 def audit_rows(report: Report) -> Rows:
     draws = f", {report.draws} draws each" if report.draws > 1 else ""
+    passed = sum(each.passed for each in report.checks)
     return [
         ("Threat", str(report.threat)),
         ("Images", f"{len(report.labels):,}{draws}"),
@@ -57,12 +58,18 @@ def audit_rows(report: Report) -> Rows:
         ("95% interval", span(report.interval)),
         *((f"  at radius {report.threat.spell(p.radius)}", percent(p.accuracy)) for p in report.curve[1:-1]),
         ("Trusted", "yes" if report.trusted else "no: see the findings"),
+        *([("Checks passed", f"{passed} of {len(report.checks)}")] if report.checks else []),
         ("Effort", f"{report.effort}, seed {report.seed}"),
         (
             "Cost",
             f"{report.forward_passes:,} forward and {report.backward_passes:,} backward passes, {report.seconds:.1f} s",
         ),
     ]
+
+
+def self_check(report: Report) -> str:
+    """What the audit's check on itself rules out, or nothing if it did not pass."""
+    return "".join(each.message for each in report.checks if each.name == "self-check" and each.passed)
 
 
 def stage_rows(report: Report) -> Rows:

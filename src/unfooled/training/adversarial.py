@@ -68,7 +68,7 @@ class Adversarial(ABC):
 
     def scaled(self, share: float) -> Self:
         """The same objective at a share of its radius."""
-        return replace(self, threat=type(self.threat)(self.threat.eps * share))
+        return replace(self, threat=self.threat.scaled(share))
 
     @abstractmethod
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor: ...

@@ -6,7 +6,7 @@ nothing to act on, wherever in `forward` they stand. Steps that have no gradient
 Nothing is recorded ahead, so any batch size and any control flow work.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from unfooled.attacks.adaptive import with_gradient_of
+from unfooled.gradients.stand_ins import fit_linear, regress, with_gradient_of
 from unfooled.prediction import scores_of
 
 STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
@@ -24,6 +24,7 @@ SQUASHES = {"sigmoid", "tanh", "erf"}
 CASTS = {"float", "double", "half", "to", "type", "type_as"}
 EXITS = {"numpy", "array", "tolist", "dlpack"}
 UNTRACED = {"set", "requires_grad", "backward", "item", "repr", "format", "retain_grad", *EXITS}
+RESEMBLANCE = 0.5  # the correlation at which a tensor from outside PyTorch is taken to come from one of ours
 
 Key = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
 
@@ -35,31 +36,36 @@ def _key(tensor: Tensor) -> Key:
 class Traced:
     """`model` with its gradient recovered. `causes` gathers, in plain words, the obstacles that were met.
 
-    With a `tap`, the result is that one of the tensors in the shape of the scores, counted in the order they were made:
-    an early one is the logits from before a softmax or a disguise. `mend` drops NaN gradients where they arise.
+    With `taps`, the result is the mean of those tensors in the shape of the scores, counted in the order they were
+    made: an early one is the logits from before a softmax, or a member of an ensemble. `mend` drops NaN gradients
+    where they arise.
     """
 
-    def __init__(self, model: Callable[[Tensor], Any], *, tap: int | None = None, mend: bool = False) -> None:
-        self.model, self.tap, self.mend = model, tap, mend
+    def __init__(self, model: Callable[[Tensor], Any], *, taps: Sequence[int] = (), mend: bool = False) -> None:
+        self.model, self.taps, self.mend = model, taps, mend
         self.causes: dict[str, None] = {}
+        self.stand_ins: dict[tuple[int, torch.Size], tuple[int, Callable[[Tensor], Tensor]]] = {}
 
     def all_scores(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The scores, and every tensor of their shape that was made on the way."""
         tracer, held = _Tracer(self, x), x.detach()
         with tracer:
-            output = self.model(held)
-        scores = tracer.twin(scores_of(output, len(x)))
+            output = scores_of(self.model(held), len(x))
+        scores = tracer.twin(output)
         return scores, [twin for twin in tracer.made if twin.shape == scores.shape]
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad:
             scores, earlier = self.all_scores(x)
-        elif self.tap is None:
+        elif not self.taps:
             return self.model(x)
         else:
             with torch.enable_grad():
                 scores, earlier = self.all_scores(x.detach().requires_grad_().clone())
-        return earlier[self.tap] if self.tap is not None and self.tap < len(earlier) else scores
+        tapped = [earlier[tap].to(scores.dtype) for tap in self.taps if tap < len(earlier)]
+        scores = torch.stack(tapped).mean(0) if tapped else scores
+        # On some batch the trace may lose its way. That is a gradient of zero, and no reason to end an attack.
+        return scores + 0 * x.flatten(1)[:, :1] if x.requires_grad and not scores.requires_grad else scores
 
 
 class _Tracer(TorchFunctionMode):
@@ -67,7 +73,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.owner, self.count = owner, len(x)
         self.twins: dict[Key, Tensor] = {_key(x): x}
-        self.made = [x]
+        self.made, self.reconnected = [x], 0
         self.comparisons: dict[Key, tuple[Tensor, Tensor]] = {}  # each result, and the difference that was compared
         self.exit: str | None = None  # how values last left floating-point PyTorch
 
@@ -145,7 +151,7 @@ class _Tracer(TorchFunctionMode):
             result = with_gradient_of(value, 0 * z)
         else:
             self.owner.causes[f"a saturated {name}" if name in SQUASHES else f"rounding ({name})"] = None
-            result = with_gradient_of(value, z * _fit(z.expand_as(value), value)[0])
+            result = with_gradient_of(value, z * regress(z.expand_as(value), value)[0])
         return self._keep(z.copy_(result) if in_place else result)
 
     def _threshold(self, value: Any, difference: Tensor) -> Any:
@@ -153,17 +159,25 @@ class _Tracer(TorchFunctionMode):
             return value
         self.owner.causes["a hard threshold"] = None
         with torch.enable_grad():
-            width = difference.detach().std().nan_to_num(1).clamp_min(1e-12) / 2
+            width = difference.detach().std().nan_to_num(1).clamp_min(1e-12) / 16
             return self._keep(with_gradient_of(value, (difference / width).sigmoid()))
 
     def _reconnect(self, tensor: Tensor) -> Tensor | None:
-        """A tensor has come from outside. If it resembles one of ours, the gradient passes straight to that one."""
-        fits = [(*_fit(source, tensor), source) for source in self._sources(tensor)]
-        slope, likeness, source = max(fits, key=lambda fit: fit[1], default=(0, 0, tensor))
-        if likeness < 0.5:
+        """A tensor has come from outside. If it resembles one of ours, a stand-in for the step between them is fitted.
+
+        The stand-in is kept for later passes, so that the gradient does not change with the batch.
+        """
+        sources, site = list(self._sources(tensor)), (self.reconnected, tensor.shape[1:])
+        if site not in self.owner.stand_ins:
+            likeness, number = max(((regress(each, tensor)[1], -n) for n, each in enumerate(sources)), default=(0, 0))
+            if likeness < RESEMBLANCE:
+                return None
+            self.owner.stand_ins[site] = -number, fit_linear(sources[-number], tensor)
+        number, stand_in = self.owner.stand_ins[site]
+        if number >= len(sources) or regress(fitted := stand_in(sources[number]), tensor)[1] < RESEMBLANCE / 2:
             return None
-        self.owner.causes[str(self.exit)] = None
-        twin = with_gradient_of(tensor, source * slope)
+        self.owner.causes[str(self.exit)], self.reconnected = None, self.reconnected + 1
+        twin = with_gradient_of(tensor, fitted.to(tensor.dtype))
         self._keep(twin)
         self.twins[_key(tensor)] = twin
         self.made.append(tensor)  # its address is a key now, so it must not be freed
@@ -176,13 +190,3 @@ class _Tracer(TorchFunctionMode):
             if twin.ndim == 4:  # image libraries keep the channels last
                 layouts = twin.permute(0, 2, 3, 1), twin.permute(0, 3, 1, 2)
                 yield from (layout for layout in layouts if layout.shape == tensor.shape)
-
-
-def _fit(source: Tensor, value: Tensor) -> tuple[float, float]:
-    """The least-squares slope of `value` on `source`, and the size of their correlation."""
-    a, b = (t.detach().flatten().to(torch.float32) for t in (source, value))
-    a, b = a - a.mean(), b - b.mean()
-    covariance, variance_a, variance_b = float(a @ b), float(a @ a), float(b @ b)
-    if not (variance_a > 0 and variance_b > 0):
-        return 1.0, 0.0
-    return covariance / variance_a, abs(covariance) / (variance_a * variance_b) ** 0.5

@@ -1,0 +1,102 @@
+"""How well a surrogate's gradient predicts the real model, by directional derivatives.
+
+Along a random direction, the change in the real margin is measured and the surrogate's gradient predicts it. Over many
+directions, the correlation of the two is the cosine between the surrogate's gradient and the real model's. Each
+direction is tried at several nearby points. Only what those repeats have in common counts, so rounding, compression
+noise and a random model's draws widen the estimate's error without lowering it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unfooled.attacks import losses
+from unfooled.attacks.view import View
+from unfooled.evaluation.diagnostics.paths import Paths
+from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores, without_tf32
+from unfooled.state import seeded
+from unfooled.threats import centred
+
+FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much as the best one with 95% of the radius
+LEAST_LIKELY = 0.9  # the estimate less two standard errors must reach this
+LEAST_RESPONSE = 0.9  # the share of the directions along which the real scores must change at all
+
+
+@dataclass(frozen=True)
+class Cosine:
+    """An estimate with its standard error. `response` is the share of the directions that changed the real scores."""
+
+    value: float
+    error: float
+    response: float
+
+    @property
+    def confirmed(self) -> bool:
+        precise = self.value - 2 * self.error >= LEAST_LIKELY
+        return self.value >= FAITHFUL and precise and self.response >= LEAST_RESPONSE
+
+    @property
+    def refuted(self) -> bool:
+        return self.value + 3 * self.error < FAITHFUL
+
+
+def gradient_cosine(
+    real: View, view: View, paths: Paths, step: float, repeats: int, most_rounds: int, generator: torch.Generator
+) -> Cosine:
+    """Compare `view`'s gradient with `real`'s changes over `step` in every pixel, at points along `paths`.
+
+    A round tries two directions on each path, `repeats` times each. Rounds are added until the cosine is confirmed or
+    refuted, or `most_rounds` are spent.
+    """
+    rounds = []
+    for number in range(most_rounds):
+        with without_tf32():
+            rounds.append(_changes(real, view, paths, step, range(repeats * number, repeats * (number + 1)), generator))
+        cosine = _estimate(torch.cat(rounds, 2), generator)
+        if cosine.confirmed or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
+            break
+    return cosine
+
+
+def _margin(scores: Tensor, classes: Tensor, targets: Tensor) -> Tensor:
+    return losses.lead(as_logits(scores), classes, targets)
+
+
+def _changes(real: View, view: View, paths: Paths, step: float, seeds: range, generator: torch.Generator) -> Tensor:
+    """Measured and predicted changes of the margin, by repeat, direction and path."""
+    count = len(paths.origin)
+    x = torch.cat([paths.at(centred(paths.origin[:, 0, 0, 0], generator).abs()) for _ in range(2)])
+    classes, direction = paths.classes.repeat(2), step * centred(x, generator).sign()
+    targets = losses.others(real.scores(x), classes).argmax(1)
+    repeats = []
+    for seed in seeds:
+        centre = x + step * centred(x, generator)
+        behind, ahead = (centre - direction).clamp_(0, 1), (centre + direction).clamp_(0, 1)
+        margins = [_margin(seeded_scores(real, end, seed), classes, targets) for end in (ahead, behind)]
+        # Gradients at random points between the two predict the change without bias, however the model bends.
+        share, gradient = centred(x[:, :1, :1, :1], generator).abs() / 2, torch.zeros_like(x)
+        for between in torch.lerp(behind, ahead, share), torch.lerp(behind, ahead, share + 0.5):
+            with seeded(seed, x.device):
+                gradient += view.gradient(between, _margin, classes, targets)[1] / 2
+        predicted = (gradient.nan_to_num(0, 0, 0) * (ahead - behind)).flatten(1).sum(1)
+        repeats.append(torch.stack([margins[0] - margins[1], predicted]).nan_to_num(0, 0, 0))
+    return torch.stack(repeats, 1).view(2, len(seeds), 2, count).double()
+
+
+def _estimate(changes: Tensor, generator: torch.Generator) -> Cosine:
+    """The standard error comes from resampling the directions."""
+    response = float((changes[0] != 0).any(0).double().mean())
+    size = changes[0].square().mean((0, 1)).sqrt()  # by path, so that a few steep ones don't decide for all
+    measured, predicted = (changes / size.clamp_min(0.1 * size.mean() + 1e-100)).flatten(2)
+
+    def shared(a: Tensor, b: Tensor) -> Tensor:
+        return a.sum(0) * b.sum(0) - (a * b).sum(0)  # products of different repeats, whose noise is independent
+
+    terms = torch.stack([shared(measured, predicted), shared(measured, measured), shared(predicted, predicted)])
+    count = terms.shape[1]
+    resampled = torch.randint(count, (200, count), generator=generator, device=changes.device)
+    resampled[0] = torch.arange(count)
+    both, real, surrogate = terms[:, resampled].sum(2)
+    cosines = torch.where((real > 0) & (surrogate > 0), both / (real * surrogate).sqrt(), 0).clamp(-1, 1.2)
+    return Cosine(min(float(cosines[0]), 1), float(cosines.std()), response)

@@ -1,0 +1,48 @@
+"""The one place where checks become findings, and so where it is decided whether a figure is trusted."""
+
+from collections.abc import Sequence
+
+from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy
+from unfooled.evaluation.record import Check, Finding
+
+OF_SURROGATES = ("fidelity", "same-boundary")
+
+
+def findings_from(
+    checks: Sequence[Check], views: Sequence[str], causes: Sequence[str], *, survivors: bool
+) -> list[Finding]:
+    """A finding for each kind of failed check.
+
+    Args:
+        checks: Every check that ran.
+        views: The names of the views that the audit attacked through.
+        causes: What tracing found to hide the gradient, in words.
+        survivors: Whether any image survived. If none did, no better surrogate could lower the figure.
+    """
+    tested = [each for each in checks if each.name == "fidelity" and each.view in views]
+    enough = any(each.passed for each in tested) or not survivors
+    findings: dict[str, Finding] = {}
+    for each in checks:
+        kind, message = CHECKS[each.name], each.message
+        if each.passed or each.name in OF_SURROGATES or kind.code in findings:
+            continue
+        if kind.code.endswith("gradient"):
+            if any(code.endswith("gradient") for code in findings):  # the first already says that it is of no use
+                continue
+            message += f" The cause: {'; '.join(causes)}." if causes else ""
+        if kind.remedy is Remedy.SURROGATE:
+            message += " " + _remedy(views, enough)
+        resolved = kind.remedy is Remedy.BUILT_IN or (kind.remedy is Remedy.SURROGATE and enough)
+        findings[kind.code] = Finding(code=kind.code, message=message, resolved=resolved)
+    if tested and not enough:
+        advice = "A differentiable version of the whole model, offered by attack_views(), would settle it."
+        message = f"No surrogate accounts for the whole decision. {max(tested, key=lambda c: c.value).message} {advice}"
+        findings["unfaithful-surrogate"] = Finding(code="unfaithful-surrogate", message=message, resolved=False)
+    return list(findings.values())
+
+
+def _remedy(views: Sequence[str], enough: bool) -> str:
+    if not views:
+        return "No way around it was found, so the audit searched without gradients, which is weaker."
+    doubt = "" if enough else ", but could not show that this is enough"
+    return f"The audit attacked through {' and '.join(views)}{doubt}."

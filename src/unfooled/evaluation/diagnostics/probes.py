@@ -1,0 +1,128 @@
+"""Measurements of a model's scores and gradients, on a few images."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from unfooled.attacks import losses
+from unfooled.attacks.view import View
+from unfooled.state import seeded
+from unfooled.threats import L1, unit
+
+SMALL_STEP = 1e-3  # per pixel, for finite differences
+
+
+def differ(first: Tensor, second: Tensor) -> Tensor:
+    """Where two runs gave other values than rounding explains. `first` has one row per image."""
+    first, second = (values.reshape(len(values), -1).nan_to_num(0, 0, 0) for values in (first, second))
+    return (first - second).abs().amax(1) > (2e-3 if first.is_cuda else 1e-4) * first.abs().max()
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all())
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    """The logarithm of probabilities, and any other scores as they are."""
+    return scores.clamp_min(torch.finfo(scores.dtype).tiny).log() if are_probabilities(scores) else scores
+
+
+def are_coarse(scores: Tensor) -> bool:
+    """Whether the scores say only which class won, as a one-hot row or a vote's tally does."""
+    return len(scores.unique()) <= 16
+
+
+def same_margins(first: Tensor, second: Tensor, rounding: float = 0) -> bool:
+    """Whether the scores differ only by one scale, a shift for each image, and the relative error `rounding`."""
+    a, b = (unit((scores - scores.mean(1, keepdim=True)).reshape(1, -1)) for scores in (first, second))
+    return bool((a - b).norm() < 1e-2 + rounding)
+
+
+class _HalfPrecisionWatch(TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.seen |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        return result
+
+
+def uses_half_precision(view: View, images: Tensor) -> bool:
+    """Whether any operation of the model gives 16-bit floats, through its weights, a cast or autocast."""
+    with _HalfPrecisionWatch() as watch:
+        view.scores(images)
+    return watch.seen
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32's rounding would drown small differences."""
+    settings = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = settings
+
+
+def seeded_scores(view: View, x: Tensor, seed: int = 0) -> Tensor:
+    """The scores with a random model's draws fixed, so that two nearby batches can be compared."""
+    with seeded(seed, x.device):
+        return view.scores(x)
+
+
+@dataclass(frozen=True)
+class GradientProbe:
+    """A view's gradient of the target classes' margins, at some points. `failure` says why, if there is none."""
+
+    gradient: Tensor | None
+    scores: Tensor | None = None
+    failure: str = ""
+
+    @classmethod
+    def of(cls, view: View, x: Tensor, classes: Tensor, targets: Tensor, seed: int = 0) -> "GradientProbe":
+        try:
+            with seeded(seed, x.device):
+                scores, gradient = view.gradient(x, losses.lead, classes, targets)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a view is a guess, and the model's own backward pass may fail in any way
+            return cls(None, failure=str(error).splitlines()[0] if str(error) else type(error).__name__)
+        return cls(gradient, scores)
+
+    @property
+    def not_finite(self) -> float:
+        """The share of the points with NaN or infinity in their gradient."""
+        return 0 if self.gradient is None else float((~L1.measure(self.gradient).isfinite()).float().mean())
+
+    @property
+    def zero(self) -> float:
+        """The share of the points whose gradient is zero."""
+        if self.gradient is None:
+            return 1
+        return float((L1.measure(self.gradient.nan_to_num(0, 0, 0)) == 0).float().mean())
+
+    def cosine(self, other: "GradientProbe") -> float:
+        """The mean cosine between the two gradients; two that are both zero count as equal."""
+        if self.gradient is None or other.gradient is None:
+            return 0
+        a, b = (unit(gradient.nan_to_num(0, 0, 0)).flatten(1) for gradient in (self.gradient, other.gradient))
+        return float(torch.where((a == b).all(1), 1, (a * b).sum(1)).mean())
+
+
+def finite_difference_error(view: View, probe: GradientProbe, x: Tensor, classes: Tensor, targets: Tensor) -> float:
+    """The median error of the gradient along random directions: 0 if it is right, and near 1 if it is unrelated."""
+    if probe.gradient is None or probe.scores is None:
+        return 1
+    step = torch.empty_like(x).uniform_(-SMALL_STEP, SMALL_STEP)
+    with without_tf32():
+        ahead, behind = (losses.lead(seeded_scores(view, point), classes, targets) for point in (x + step, x - step))
+    measured, predicted = (ahead - behind) / 2, (probe.gradient.nan_to_num(0, 0, 0) * step).flatten(1).sum(1)
+    rounding = 30 * torch.finfo(torch.float32).eps * probe.scores.nan_to_num(0, 0, 0).abs().amax(1)
+    error = (measured - predicted).abs() / (measured.abs() + predicted.abs() + rounding)
+    return float(error.nan_to_num(0).median())
