@@ -56,5 +56,5 @@ def test_the_audit_does_as_well_as_both_scenarios(kind, checkpoint, digits):
         right = [uf.predict(model, examples, seed=seed).argmax(1) == test.labels for seed in range(8)]
         assert report.robust_accuracy <= torch.stack(right).float().mean() + 0.02 * (report.draws > 1) + 1e-6
     assert 0 < report.robust_accuracy < report.clean_accuracy
-    assert report.trusted
+    assert report.trusted == (kind is not KernelVote)  # no view accounts for the moment when its vote overrules
     assert ("random" in [finding.code for finding in report.findings]) == (kind in (RandomResize, KernelVote))

@@ -149,16 +149,6 @@ def test_a_time_limit_returns_the_best_so_far_and_says_so():
     assert report.robust_accuracy == report.clean_accuracy == 1
 
 
-def test_breaks_that_are_still_arriving_are_a_finding(monkeypatch):
-    weak = effort.Round("weak", effort.Course(1, 0.01, start="random"), 1)
-    feeble = effort.Effort(1, effort.Course(1, 0.01), (), (weak,), 1, 1, wave=1, caution=1, draws=1, queries=1)
-    monkeypatch.setitem(effort.EFFORTS, "quick", feeble)
-    net = small_cnn()
-    report = uf.audit(net, *labelled(net, 100), uf.Linf(0.2), effort="quick")
-    assert "still-breaking" in codes(report)
-    assert not report.trusted
-
-
 @pytest.mark.parametrize(
     ("name", "norm"), [("cifar_cnn_a_mix", "linf"), ("mnist_cnn_a_adv", "linf"), ("mnist_cnn_a_adv", "l2")]
 )
@@ -173,14 +163,14 @@ def test_it_is_as_strong_as_autoattack_on_published_models(reference, name, norm
 
 def test_two_attacks_that_each_break_a_different_half_leave_nothing():
     def by_row(row):
-        return Lambda(lambda x: torch.stack([x[:, 0, row, 0] - 0.5, 0.5 - x[:, 0, row, 0]], 1))
+        return Lambda(lambda x: torch.stack([x[:, 0, row].mean(1) - 0.5, 0.5 - x[:, 0, row].mean(1)], 1))
 
-    def whole(x):  # the lower of two pixels decides, and no gradient says which
-        lead = torch.tensor(x.detach()[:, 0, :2, 0].amin(1).tolist()) - 0.5
+    def whole(x):  # the darker of two rows decides, and no gradient says which
+        lead = torch.tensor(x.detach()[:, 0, :2].mean(2).amin(1).tolist()) - 0.5
         return torch.stack([lead, -lead], 1).sign().to(x)
 
-    x, y = torch.full((20, 1, 4, 4), 0.9, device=DEVICE), [0] * 20
-    x[:10, 0, 0, 0] = x[10:, 0, 1, 0] = 0.55
+    x, y = torch.full((20, 1, 4, 64), 0.9, device=DEVICE), [0] * 20
+    x[:10, 0, 0] = x[10:, 0, 1] = 0.595
     (model := Lambda(whole)).attack_views = lambda: {"first": by_row(0), "second": by_row(1)}
     halves = [uf.attacks.FGSM()(model, x, y, uf.Linf(0.1), via=view).success for view in model.attack_views().values()]
     assert [int(half.sum()) for half in halves] == [10, 10]

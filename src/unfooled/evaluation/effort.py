@@ -9,13 +9,16 @@ from unfooled.attacks.targeted import Settings
 class Round:
     """A gradient attack, under its name in the report, toward at most `targets` classes of an image.
 
-    It runs `repeats` times in a row, which is of use if it starts from the best example so far.
+    It runs `repeats` times in a row, which is of use if it starts from the best example so far. A `broad` round
+    looks for classes that the first steps have underrated: where those steps missed many breaks, it begins with a
+    larger wave and stops later.
     """
 
     name: str
     targets: int
     settings: Settings
     repeats: int = 1
+    broad: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def _for_l1(each: Round) -> Round:
 
 NARROW_SLOPES = Round("narrow soft slopes", 1, Settings(12, 2, width=0.5))
 WIDE_SLOPES = Round("wide soft slopes", 1, Settings(16, 1.8, width=1.6))
-MORE_CLASSES = Round("wide soft slopes, more classes", 3, WIDE_SLOPES.settings)
+MORE_CLASSES = Round("more classes", 4, Settings(18, 1.5, width=1.6, first_radius=2.5), broad=True)
 ALL_CLASSES = Round("all classes", 9, Settings(6, 1.5, width=1.6, start="random"))
 POLISH = Round("polish", 1, Settings(10, 0.4, start="best"))
 LONG_POLISH = Round("polish with momentum", 1, Settings(30, 0.4, momentum=0.7, start="best"))  # for max pooling's kinks
@@ -92,15 +95,16 @@ _SETTLE = Round("polish", 1, Settings(15, 0.25, momentum=0.5, start="best"))
 SPARSE_ROUNDS = (
     _for_l1(WIDE_SLOPES),
     _for_l1(Round("true slopes", 1, Settings(16, 1))),
-    _for_l1(Round("narrow soft slopes, more classes", 4, Settings(16, 1, width=0.5))),
+    _for_l1(Round("all classes", 9, Settings(20, 1, width=1.6, momentum=0.5), broad=True)),
     _SETTLE,
 )
 SPARSE_RESTARTS = (
-    _for_l1(Round("restart with momentum", 2, Settings(40, 2, momentum=0.6, start="random"))),
+    _for_l1(Round("restart from the best point", 1, Settings(40, 1, width=1.6, momentum=0.5, start="best"))),
+    _for_l1(Round("restart on true slopes", 2, Settings(40, 2, momentum=0.6, start="random"))),
+    _for_l1(Round("random restart", 2, Settings(40, 1, width=3, momentum=0.5, start="random"))),
     _SETTLE,
-    _for_l1(Round("random restart", 2, Settings(40, 1, width=1.6, momentum=0.3, start="random"))),
     _for_l1(Round("restart with large steps", 2, Settings(40, 3, width=0.3, momentum=0.3, start="random"))),
-    Round("hop from the best point", 1, Settings(20, 1, momentum=0.5, start="best")),
+    _for_l1(Round("restart from the best point, on true slopes", 1, Settings(40, 1, momentum=0.5, start="best"))),
     Round("far side", 2, Settings(40, 1, width=0.5, momentum=0.5, start="far")),
 )
 

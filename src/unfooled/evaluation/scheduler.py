@@ -19,6 +19,7 @@ from unfooled.evaluation.effort import Effort, Round
 from unfooled.evaluation.stage_log import StageLog, breaks
 
 NEGLIGIBLE = 0.002  # fewer breaks than this share of the images are no reason to go on
+UNDERRATED = 0.1  # the first steps missed many breaks, if later rounds find this share of their survivors
 
 
 class Scheduler:
@@ -45,8 +46,9 @@ class Scheduler:
         if self.effort.before:
             Scheduler(self.job, self.effort.before, self.log, self.suffix).run()
         self._first_steps()
+        left = len(self.margins) - breaks(self.judge)
         for each in self.effort.rounds:
-            self._round(each)
+            self._round(each, broad=each.broad and len(self.margins) - breaks(self.judge) < (1 - UNDERRATED) * left)
             if backup and not self.effort.before and breaks(self.judge) < enough:
                 return
         recent: list[float] = []
@@ -83,21 +85,22 @@ class Scheduler:
             return attack(pairs)
 
         with self.log.stage(f"other classes{self.suffix}"):
-            self._waves(expected, survey, max(96, len(expected) // 4), 0.98)
+            self._waves(expected, survey, broad=True)
 
-    def _round(self, each: Round) -> float:
+    def _round(self, each: Round, *, broad: bool = False) -> float:
         before = breaks(self.judge)
         margins = self.margins.masked_fill(self._tried(each.settings), torch.inf)
         margins.scatter_(1, margins.argsort(dim=1, stable=True)[:, each.targets :], torch.inf)
         with self.log.stage(each.name + self.suffix):
-            self._waves(margins, partial(self._repeat, each), self.first_wave, 0.85)
+            self._waves(margins, partial(self._repeat, each), broad=broad)
         return breaks(self.judge) - before
 
     def _tried(self, settings: Settings) -> Tensor:
         return self.tried.setdefault(settings, torch.zeros_like(self.margins, dtype=torch.bool))
 
-    def _waves(self, margins: Tensor, attack: Callable[[Tensor], Tensor], size: int, quantile: float) -> None:
-        """Attack the pairs in the order of their margins. The usual fall is this `quantile` of the last wave's."""
+    def _waves(self, margins: Tensor, attack: Callable[[Tensor], Tensor], *, broad: bool) -> None:
+        """Attack the pairs in the order of their margins. The usual fall is a high quantile of the last wave's."""
+        size, quantile = (max(96, len(margins) // 4), 0.98) if broad else (self.first_wave, 0.85)
         margins = margins.flatten()
         queue, reach = margins.argsort(stable=True), torch.inf
         while not self.job.expired():

@@ -99,7 +99,10 @@ class SelfCheck:
         while result.samples < self.effort.most_checks and not self.job.expired():
             survivors = where(~judge.broken)
             order = torch.randperm(len(survivors), generator=self.job.generator, device=survivors.device)
-            sample = survivors[order[: math.ceil(self.share * len(survivors))]].sort().values
+            # Few survivors are no reason to spend less: they are most often those of a model that is hard to attack.
+            sample = (
+                survivors[order[: math.ceil(self.share * max(len(survivors), len(judge.images) / 2))]].sort().values
+            )
             before, result.passes = judge.fooled[sample], 0
             follow_ups = self._attack(sample, result) if len(sample) else []
             result.samples, result.survivors, result.sampled = result.samples + 1, len(survivors), len(sample)

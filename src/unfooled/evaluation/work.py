@@ -12,6 +12,7 @@ from unfooled.attacks.base import block_size
 from unfooled.attacks.view import View
 from unfooled.evaluation.block import BlockAudit, Notes, Outcome
 from unfooled.evaluation.diagnostics.diagnosis import CONTESTED, Diagnosis, Plan
+from unfooled.evaluation.diagnostics.probes import without_tf32
 from unfooled.evaluation.effort import Effort
 from unfooled.evaluation.record import Stage
 from unfooled.evaluation.resuming import Folder
@@ -66,7 +67,7 @@ class Work:
         return as_floats(self.x[block]).to(self.sample), self.y[block].to(self.sample.device)
 
     def _diagnose(self, random: bool) -> BlockAudit:
-        with seeded(derive_seed("diagnosis", self.seed), self.sample.device):
+        with seeded(derive_seed("diagnosis", self.seed), self.sample.device), without_tf32(self.sample.device):
             pilot = self._read(slice(CONTESTED))
             plan = Diagnosis(self.model, self.real, self.fast, *pilot, self.threats[0], self.effort).run(random=random)
         self.plan, passes = plan, self.real.passes

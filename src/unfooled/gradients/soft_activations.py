@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from unfooled.gradients.elementwise import INPUT, MOST_OPERATIONS, Chain, Kind, classify
 
 CALIBRATION_IMAGES = 24
+NARROWEST = 0.02  # below this width, rounding would spoil the difference, and the true slope is used
 Site = tuple[int, torch.Size]  # which of a forward pass's activations, and its shape for one image
 
 
@@ -42,7 +43,7 @@ class _SoftSlope(torch.autograd.Function):
             return None, None, None, None, None
         (z,), width = ctx.saved_tensors, ctx.width
         rise = ctx.chain(z + width).sub_(ctx.chain(z - width))
-        return rise.mul_(0.5 / width).mul_(error), None, None, None, None
+        return rise.div_(2 * width).mul_(error), None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class SoftActivations(TorchFunctionMode):
         self._moments: dict[Site, tuple[int, Tensor, Tensor]] | None = None  # while calibrating
         self._kinds: dict[Hashable, tuple[Kind, bool, int]] = {}  # by signature, with a number that stands for it
         self._links: dict[int, _Link] = {}  # by the tensor's id, within one forward pass
-        self._sites: dict[int, int] = {}  # likewise
+        self._sites: dict[int, tuple[int, Tensor]] = {}  # likewise; holding the tensor keeps its id from being reused
 
     def calibrate(self, images: Tensor, generator: torch.Generator, run: Callable[[Tensor], object]) -> None:
         """Measure how much each unit's input varies, on `images` with a quarter of their pixels replaced by noise.
@@ -92,7 +93,7 @@ class SoftActivations(TorchFunctionMode):
             self.deviations[site] = deviation.clamp_min(0.01 * float(deviation.mean()) or 1.0)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.width <= 0 or not x.requires_grad:
+        if self.width < NARROWEST or not x.requires_grad:
             return self.model(x)
         try:
             with self:
@@ -102,7 +103,8 @@ class SoftActivations(TorchFunctionMode):
             self._sites.clear()
 
     def _widths(self, root: Tensor) -> Tensor:
-        z, site = root.detach(), (self._sites.setdefault(id(root), len(self._sites)), root.shape[1:])
+        number, _ = self._sites.setdefault(id(root), (len(self._sites), root))
+        z, site = root.detach(), (number, root.shape[1:])
         if self._moments is not None:
             count, total, squares = self._moments.get(site, (0, 0, 0))
             total, squares = total + z.float().sum(0, True), squares + z.float().square().sum(0, True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from unfooled.attacks import losses
 from unfooled.attacks.view import View
 from unfooled.evaluation.diagnostics.paths import Paths
-from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores, without_tf32
+from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores
 from unfooled.state import seeded
 from unfooled.threats import centred
 
@@ -51,9 +51,9 @@ def gradient_cosine(
     """
     rounds = []
     for number in range(most_rounds):
-        with without_tf32():
-            rounds.append(_changes(real, view, paths, step, range(repeats * number, repeats * (number + 1)), generator))
-        cosine = _estimate(torch.cat(rounds, 2), generator)
+        seeds = range(repeats * number, repeats * (number + 1))
+        rounds.append(_changes(real, view, paths, step, seeds, generator))
+        cosine = _estimate(torch.cat(rounds, 2))
         if cosine.confirmed or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
             break
     return cosine
@@ -81,10 +81,10 @@ def _changes(real: View, view: View, paths: Paths, step: float, seeds: range, ge
                 gradient += view.gradient(between, _margin, classes, targets)[1] / 2
         predicted = (gradient.nan_to_num(0, 0, 0) * (ahead - behind)).flatten(1).sum(1)
         repeats.append(torch.stack([margins[0] - margins[1], predicted]).nan_to_num(0, 0, 0))
-    return torch.stack(repeats, 1).view(2, len(seeds), 2, count).double()
+    return torch.stack(repeats, 1).view(2, len(seeds), 2, count).cpu().double()
 
 
-def _estimate(changes: Tensor, generator: torch.Generator) -> Cosine:
+def _estimate(changes: Tensor) -> Cosine:
     """The standard error comes from resampling the directions."""
     response = float((changes[0] != 0).any(0).double().mean())
     size = changes[0].square().mean((0, 1)).sqrt()  # by path, so that a few steep ones don't decide for all
@@ -95,7 +95,7 @@ def _estimate(changes: Tensor, generator: torch.Generator) -> Cosine:
 
     terms = torch.stack([shared(measured, predicted), shared(measured, measured), shared(predicted, predicted)])
     count = terms.shape[1]
-    resampled = torch.randint(count, (200, count), generator=generator, device=changes.device)
+    resampled = torch.randint(count, (200, count), generator=torch.Generator().manual_seed(0))
     resampled[0] = torch.arange(count)
     both, real, surrogate = terms[:, resampled].sum(2)
     cosines = torch.where((real > 0) & (surrogate > 0), both / (real * surrogate).sqrt(), 0).clamp(-1, 1.2)

@@ -13,6 +13,7 @@ from unfooled.threats import per_image
 INTERVALS = 12
 HARD_DECISION = 0.01  # of a path's range of margins
 CONTINUOUS = 0.002  # likewise
+BEYOND_ROUNDING = 0.2  # likewise; a jump of this size is a hard decision, however many others there are
 FEWEST_CROSSINGS = 8
 
 
@@ -82,7 +83,8 @@ def find_jumps(view: View, paths: Paths) -> Jumps:
         return sizes
 
     steepest, ordinary = bisect(order[0], 9), bisect(order[3], 6)
-    return Jumps(steepest[-1], max(steepest[5] - 8 * ordinary[5], 0))
+    isolated = steepest[-1] if steepest[-1] > BEYOND_ROUNDING else max(steepest[5] - 8 * ordinary[5], 0)
+    return Jumps(steepest[-1], isolated)
 
 
 def boundary_agreement(real: View, view: View, paths: Paths) -> float:

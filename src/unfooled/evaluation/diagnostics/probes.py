@@ -60,14 +60,19 @@ def uses_half_precision(view: View, images: Tensor) -> bool:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """TF32's rounding would drown small differences."""
-    settings = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """TF32's rounding would drown small differences, and look like jumps in the scores."""
+    if device.type != "cuda":
+        yield
+        return
+    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = settings
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
 
 
 def seeded_scores(view: View, x: Tensor, seed: int = 0) -> Tensor:
@@ -120,8 +125,7 @@ def finite_difference_error(view: View, probe: GradientProbe, x: Tensor, classes
     if probe.gradient is None or probe.scores is None:
         return 1
     step = torch.empty_like(x).uniform_(-SMALL_STEP, SMALL_STEP)
-    with without_tf32():
-        ahead, behind = (losses.lead(seeded_scores(view, point), classes, targets) for point in (x + step, x - step))
+    ahead, behind = (losses.lead(seeded_scores(view, point), classes, targets) for point in (x + step, x - step))
     measured, predicted = (ahead - behind) / 2, (probe.gradient.nan_to_num(0, 0, 0) * step).flatten(1).sum(1)
     rounding = 30 * torch.finfo(torch.float32).eps * probe.scores.nan_to_num(0, 0, 0).abs().amax(1)
     error = (measured - predicted).abs() / (measured.abs() + predicted.abs() + rounding)
