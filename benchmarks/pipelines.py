@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
+from scipy import ndimage
 from torch import Tensor, nn
 
 import unfooled as uf
@@ -144,4 +145,117 @@ IN_SAMPLE = {
     "two networks, mixed by confidence": mixed,
     "two networks, routed by confidence": routed,
 }
-HELD_OUT: dict[str, Callable[[Sequence[nn.Module]], Pipeline]] = {}
+
+
+# The ten below were written after the audit's code was final, and it was not changed for them.
+
+
+def straight_through(step: Step) -> Step:
+    return lambda x: x + (step(x) - x).detach()
+
+
+def by_pillow(edit: Callable[[Image.Image], Image.Image]) -> Step:
+    def step(x: np.ndarray) -> np.ndarray:
+        photos = (Image.fromarray(pixels) for pixels in (x * 255).round().astype(np.uint8).transpose(0, 2, 3, 1))
+        return np.stack([edit(photo) for photo in photos]).transpose(0, 3, 1, 2) / 255
+
+    return in_numpy(step)
+
+
+def scipy_median(nets: Sequence[nn.Module]) -> Pipeline:
+    def windows(x: Tensor) -> Tensor:
+        return F.pad(x, (1, 1, 1, 1), mode="replicate").unfold(2, 3, 1).unfold(3, 3, 1).flatten(4)
+
+    median = in_numpy(lambda x: ndimage.median_filter(x, (1, 1, 3, 3), mode="nearest"))
+    surrogates = [lambda x: nets[0](windows(x).median(4).values), lambda x: nets[0](windows(x).mean(4))]
+    return Program(lambda x: nets[0](median(x)), nets[0]), surrogates
+
+
+def autocontrast(nets: Sequence[nn.Module]) -> Pipeline:
+    def stretch(x: Tensor) -> Tensor:
+        low, high = x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)
+        return (x - low) / (high - low)
+
+    return Program(lambda x: nets[0](by_pillow(ImageOps.autocontrast)(x)), nets[0]), [lambda x: nets[0](stretch(x))]
+
+
+def posterised(nets: Sequence[nn.Module]) -> Pipeline:
+    posterise = by_pillow(lambda photo: ImageOps.posterize(photo, 4))
+    return Program(lambda x: nets[0](posterise(x)), nets[0]), [lambda x: nets[0](straight_through(posterise)(x))]
+
+
+def privately_shifted(nets: Sequence[nn.Module]) -> Pipeline:
+    chance = np.random.default_rng(0)
+
+    def model(x: Tensor) -> Tensor:
+        moves = chance.integers(-2, 3, (len(x), 2)).tolist()
+        return nets[0](torch.stack([image.roll(move, (1, 2)) for image, move in zip(x, moves, strict=True)]))
+
+    return Program(model, nets[0]), [mean_of([model] * 8)]
+
+
+def squeezing_detector(nets: Sequence[nn.Module]) -> Pipeline:
+    def squeezed(x: Tensor) -> Tensor:
+        return nets[1](F.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
+
+    def model(x: Tensor) -> Tensor:
+        scores, second = nets[0](x).clone(), squeezed(x)
+        suspicious = (scores.softmax(1) - second.softmax(1)).abs().sum(1) > 0.8
+        scores[suspicious] = second[suspicious]
+        return scores
+
+    return Program(model, *nets[:2]), [nets[0], squeezed, mean_of([nets[0], squeezed])]
+
+
+def winners_take_all(nets: Sequence[nn.Module]) -> Pipeline:
+    def sparse(z: Tensor) -> Tensor:
+        return z * (z >= z.topk(12, dim=1).values[:, -1:])
+
+    def model(x: Tensor) -> Tensor:
+        return nets[0][-1](sparse(nets[0][:-1](x)))
+
+    return Program(model, nets[0]), [nets[0], model]
+
+
+def anti_adversary(nets: Sequence[nn.Module]) -> Pipeline:
+    def model(x: Tensor) -> Tensor:
+        with torch.enable_grad():
+            scores = nets[0](leaf := x.detach().requires_grad_())
+            (gradient,) = torch.autograd.grad(F.cross_entropy(scores, scores.argmax(1)), leaf)
+        return nets[1](x - 4 / 255 * gradient.sign())
+
+    return Program(model, *nets[:2]), [*nets[:2], mean_of(nets[:2]), model]
+
+
+def projected(nets: Sequence[nn.Module]) -> Pipeline:
+    train = uf.data.load("cifar10").train[:3000].images.flatten(1)
+    basis = torch.pca_lowrank(train, 300)[2]
+    project = in_numpy(lambda x: (x.reshape(len(x), -1) @ basis.numpy() @ basis.numpy().T).reshape(x.shape))
+    return Program(lambda x: nets[0](project(x)), nets[0]), [
+        lambda x: nets[0]((x.flatten(1) @ basis @ basis.T).view_as(x))
+    ]
+
+
+def most_confident(nets: Sequence[nn.Module]) -> Pipeline:
+    def model(x: Tensor) -> Tensor:
+        return torch.stack([net(x).log_softmax(1) for net in nets]).amax(0)
+
+    return Program(model, *nets), [model, mean_of(nets), *nets]
+
+
+def second_opinion(nets: Sequence[nn.Module]) -> Pipeline:
+    return Program(lambda x: nets[0](x) + 0.4 * sealed(nets[1])(x), nets[0]), [lambda x: nets[0](x) + 0.4 * nets[1](x)]
+
+
+HELD_OUT = {
+    "a median filter in SciPy": scipy_median,
+    "Pillow's autocontrast": autocontrast,
+    "posterised to 4 bits by Pillow": posterised,
+    "moved at random, by a private generator": privately_shifted,
+    "a detector that switches to a second network": squeezing_detector,
+    "12 winners take all, in the last hidden layer": winners_take_all,
+    "a step against the gradient, then a second network": anti_adversary,
+    "300 principal components, in NumPy": projected,
+    "the most confident of three networks": most_confident,
+    "a second opinion from outside PyTorch": second_opinion,
+}
