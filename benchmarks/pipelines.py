@@ -132,6 +132,16 @@ def routed(nets: Sequence[nn.Module]) -> Pipeline:
     return Program(route, *nets[:2]), [route, *nets[:2], mean_of(nets[:2])]
 
 
+def privately_shifted(nets: Sequence[nn.Module]) -> Pipeline:
+    chance = np.random.default_rng(0)
+
+    def model(x: Tensor) -> Tensor:
+        moves = chance.integers(-2, 3, (len(x), 2)).tolist()
+        return nets[0](torch.stack([image.roll(move, (1, 2)) for image, move in zip(x, moves, strict=True)]))
+
+    return Program(model, nets[0]), [mean_of([model] * 8)]
+
+
 IN_SAMPLE = {
     "blended with its mirror image, in NumPy": mirrored,
     "moved by one pixel, in NumPy": shifted,
@@ -144,6 +154,7 @@ IN_SAMPLE = {
     "outside PyTorch, giving decisions": outside_decisions,
     "two networks, mixed by confidence": mixed,
     "two networks, routed by confidence": routed,
+    "moved at random, by a private generator": privately_shifted,
 }
 
 
@@ -184,14 +195,15 @@ def posterised(nets: Sequence[nn.Module]) -> Pipeline:
     return Program(lambda x: nets[0](posterise(x)), nets[0]), [lambda x: nets[0](straight_through(posterise)(x))]
 
 
-def privately_shifted(nets: Sequence[nn.Module]) -> Pipeline:
-    chance = np.random.default_rng(0)
+def turned(nets: Sequence[nn.Module]) -> Pipeline:
+    cos, sin = np.cos(np.radians(5)), np.sin(np.radians(5))
 
-    def model(x: Tensor) -> Tensor:
-        moves = chance.integers(-2, 3, (len(x), 2)).tolist()
-        return nets[0](torch.stack([image.roll(move, (1, 2)) for image, move in zip(x, moves, strict=True)]))
+    def turn(x: Tensor) -> Tensor:
+        matrix = torch.tensor([[cos, -sin, 0], [sin, cos, 0]]).to(x).expand(len(x), 2, 3)
+        return F.grid_sample(x, F.affine_grid(matrix, x.shape, align_corners=False), align_corners=False)
 
-    return Program(model, nets[0]), [mean_of([model] * 8)]
+    rotate = by_pillow(lambda photo: photo.rotate(5, Image.BILINEAR))
+    return Program(lambda x: nets[0](rotate(x)), nets[0]), [lambda x: nets[0](turn(x))]
 
 
 def squeezing_detector(nets: Sequence[nn.Module]) -> Pipeline:
@@ -251,7 +263,7 @@ HELD_OUT = {
     "a median filter in SciPy": scipy_median,
     "Pillow's autocontrast": autocontrast,
     "posterised to 4 bits by Pillow": posterised,
-    "moved at random, by a private generator": privately_shifted,
+    "turned by 5 degrees by Pillow": turned,
     "a detector that switches to a second network": squeezing_detector,
     "12 winners take all, in the last hidden layer": winners_take_all,
     "a step against the gradient, then a second network": anti_adversary,

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from unfooled.training import train
     from unfooled.tuning import defend
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "L1",
     "L2",

@@ -14,6 +14,8 @@ from unfooled import feedback, models
 from unfooled.defenses import DEFENSES
 from unfooled.errors import InputError, choose
 from unfooled.files import PathLike, write_atomically
+from unfooled.models.catalogue import outline
+from unfooled.prediction import class_names_of
 from unfooled.records import Versioned
 from unfooled.weights import adapted, read_pickled, require_fit, state_in
 
@@ -45,6 +47,7 @@ class Header(Versioned):
     output: str | None = None
     class_names: list[str] | None = None
     wrappers: list[Wrapping] = Field(default=[], max_length=16)  # from the outermost in
+    nest: str | None = Field(default=None, exclude=True)  # the key that another program's file had the weights under
 
 
 def _peeled(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
@@ -57,7 +60,7 @@ def _peeled(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
 
 def save(net: nn.Module, path: PathLike, *, class_names: Sequence[str] | None = None) -> None:
     """Write `net` to `path`, atomically. `class_names` defaults to those that `uf.train` or `uf.load` left on it."""
-    names = getattr(net, "class_names", None) if class_names is None else class_names
+    names = class_names_of(net) if class_names is None else class_names
     wrappers, inner = _peeled(net)
     header = Header(
         format_version=2 if wrappers else 1,
@@ -84,6 +87,7 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
         layers.append((wrapping, tensors))
         tensors = {name.removeprefix("net."): tensor for name, tensor in tensors.items() if name.startswith("net.")}
     net = _filled(_peeled(model)[1] if model is not None and layers else model, header, tensors, path).eval()
+    net.weights_used = f"{path} ({header.nest})" if header.nest else str(path)  # type: ignore[assignment]
     if header.class_names is not None:
         net.class_names = tuple(header.class_names)  # type: ignore[assignment]
     for wrapping, own in reversed(layers):
@@ -102,9 +106,8 @@ def _filled(model: nn.Module | None, header: Header, tensors: dict[str, Tensor],
                 f"command line, with file.py:function --weights {path}."
             )
         try:
-            with torch.device("meta"):  # takes no memory, whatever sizes the file claims
-                net: nn.Module = models.build(header.architecture, **dict[str, Any](header.settings))
-        except (InputError, TypeError, RuntimeError) as error:
+            net: nn.Module = outline(header.architecture, **dict[str, Any](header.settings))
+        except InputError as error:
             raise InputError(f"{path} describes a network that can't be built: {error}") from error
     else:
         net, tensors = model, adapted(tensors, model)
@@ -129,4 +132,5 @@ def read(path: Path, foreign: bool) -> tuple[Header, dict[str, Tensor]]:
     except safetensors.SafetensorError as error:
         if path.suffix == ".safetensors" or not (foreign or path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")):
             raise InputError(f"{path} is cut off, or is not a safetensors file.") from error
-    return Header(), state_in(read_pickled(path), path)
+    nest, tensors = state_in(read_pickled(path), path)
+    return Header(nest=nest), tensors

@@ -2,13 +2,31 @@
 
 import glob
 import os
+import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from unfooled.errors import InputError
 
 PathLike = str | os.PathLike[str]
+MARK = ".unfooled-"  # and then the command, in the name of an empty file in each output folder
+STAGING, STAGED = (
+    ".unfooled.staging",
+    ".unfooled.staged",
+)  # the folders for new outputs, while they are written and once all are
+
+
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Give `path` to an error of the system's that names no file, as that of a failed write does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename or not error.errno:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 def write_atomically(path: PathLike, content: bytes | Iterable[bytes | memoryview], *, durable: bool = True) -> None:
@@ -17,7 +35,7 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes | memoryvie
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        with naming(Path(*(part for part in path.parts if part != STAGING))), partial.open("wb") as file:
             file.writelines([content] if isinstance(content, bytes) else content)
             if durable:
                 file.flush()
@@ -25,6 +43,41 @@ def write_atomically(path: PathLike, content: bytes | Iterable[bytes | memoryvie
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replaced_together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
+    """Yield an empty folder to write to. If the block ends well, what it holds replaces all the `names` of `folder`.
+
+    The first name is the record. It is removed first and put in place last, so it never stands beside another run's
+    files. If the process is killed in between, `finish_replacing` completes the change.
+    """
+    finish_replacing(folder)
+    (staging := folder / STAGING).mkdir(parents=True)
+    try:
+        yield staging
+        write_atomically(staging / ".removing", "\n".join(names).encode())
+        staging.rename(folder / STAGED)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    finish_replacing(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Complete a change of `replaced_together` whose files were all written, and drop one whose files were not."""
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
+    staged = folder / STAGED
+    removing, moving = staged / ".removing", staged / ".moving"  # the list of names, which also tells the phase
+    if removing.exists():
+        names = removing.read_text().split("\n")
+        for old in sorted((e for e in folder.iterdir() if e.name in names), key=lambda entry: entry.name != names[0]):
+            old.rename(staged / f".old-{old.name}")
+        removing.rename(moving)
+    if moving.exists():
+        record = moving.read_text().split("\n")[0]
+        for new in sorted(staged.glob("[!.]*"), key=lambda entry: entry.name == record):
+            new.replace(folder / new.name)
+    shutil.rmtree(staged, ignore_errors=True)
 
 
 def sweep(path: Path) -> None:
@@ -36,7 +89,7 @@ def sweep(path: Path) -> None:
 
 def claim_folder(folder: Path, purpose: str) -> None:
     """Take `folder` for a command's output, if it is new, empty, or from an earlier run of that command."""
-    mark = folder / f".unfooled-{purpose}"
+    mark = folder / f"{MARK}{purpose}"
     if folder.exists() and not mark.exists():
         if not folder.is_dir():
             raise InputError(f"{folder} is a file. The output needs a folder.")
@@ -44,4 +97,5 @@ def claim_folder(folder: Path, purpose: str) -> None:
             raise InputError(f"{folder} already holds something else. Choose a new or empty folder for the output.")
     folder.mkdir(parents=True, exist_ok=True)
     mark.touch()
+    finish_replacing(folder)
     sweep(folder)

@@ -1,6 +1,6 @@
 """Where images and labels enter: every form that is accepted becomes one form, and the rest is refused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from unfooled.errors import InputError
-from unfooled.storage import Rows, Shelf, as_floats
+from unfooled.storage import IN_MEMORY, Rows, Shelf, as_floats, collected
 
 ROUNDING = 1e-5  # resizing and colour conversion leave pixels this far outside [0, 1]
+IMAGE_KEYS, LABEL_KEYS = ("image", "images", "img", "pixel_values", "x"), ("label", "labels", "target", "y")
 
 
 def _tensor(what: str, values: Any) -> Tensor:
+    values = values[:] if isinstance(values, Shelf) else values
     if isinstance(values, Tensor):
         return values.detach().clone() if values.is_inference() else values.detach()
     try:
@@ -59,7 +61,10 @@ def _range_problem(low: float, high: float) -> str:
         return "The images hold NaN or infinite values."
     seen = f"Images must lie in [0, 1], but these range from {low:.4g} to {high:.4g}."
     if low >= 0 and high > 16:
-        return f"{seen} Divide them by 255, or pass them as uint8."
+        return (
+            f"{seen} Divide them by 255. If the model itself expects 0..255, "
+            "wrap it: uf.models.Prepared(model, std=[1 / 255])."
+        )
     return (
         f"{seen} If they are normalised, pass the plain images and move the normalisation into the model: "
         "nn.Sequential(uf.models.Normalize(mean, std), model)."
@@ -77,7 +82,7 @@ def as_labels(labels: Any, count: int, what: str = "labels") -> Tensor:
         y = y.long().argmax(1)
     if y.numel() != count or y.ndim > 2:
         raise InputError(f"There are {count} images but {y.numel()} {what}.")
-    if y.is_floating_point() and not (y == y.round()).all():
+    if y.is_floating_point() and not (y - y.round() == 0).all():
         raise InputError(f"The {what} must be whole numbers.")
     return y.reshape(count).long()
 
@@ -89,45 +94,73 @@ def require_classes(labels: Tensor, classes: int, what: str = "labels") -> None:
 
 
 def as_labelled(images: Any, labels: Any, *, keep_bytes: bool = False) -> tuple[Tensor, Tensor]:
-    """Images and labels from tensors, arrays, or a Dataset or DataLoader of (image, label) pairs."""
+    """Images and labels in memory, from tensors, arrays, or a Dataset or DataLoader."""
     pixels, y = gathered(images, labels)
     return pixels[:] if keep_bytes else as_floats(pixels[:]), y
 
 
-def gathered(images: Any, labels: Any, folder: Path | None = None) -> tuple[Rows, Tensor]:
-    """Checked pixels and labels. Given a `folder`, a Dataset's or DataLoader's pixels go there, not into memory."""
+def as_rows(images: Any) -> Rows:
+    """Checked pixels. Those on disk were checked on their way there."""
+    return images if isinstance(images, Shelf) and len(images) else as_pixels(images)
+
+
+def gathered(
+    images: Any, labels: Any, folder: Path | None = None, *, in_memory: int = IN_MEMORY
+) -> tuple[Rows, Tensor]:
+    """Checked pixels and labels.
+
+    A Dataset or DataLoader is read once. If its pixels take more than `in_memory` bytes, they go to a file in `folder`,
+    or in the system's temporary folder.
+    """
     if not isinstance(images, Dataset | DataLoader):
-        x = as_pixels(images)
+        x = as_rows(images)
         return x, as_labels(labels, len(x))
     if labels is not None:
         raise InputError("A Dataset or DataLoader brings its own labels. Pass the threat by name: threat=...")
-    shelf, parts, classes = None, [], []
-    for x, y in _batches(images):
-        classes.append(y.clone())  # a worker process's batch would keep its shared memory open
-        if folder is None:
-            parts.append(x.clone() if x.is_shared() else x)
-        else:
-            shelf = Shelf.empty(folder, x) if shelf is None else shelf
-            shelf[len(shelf) :] = x
-    if not classes:
-        raise InputError("There are no images.")
-    return torch.cat(parts) if shelf is None else shelf, torch.cat(classes)
+    classes: list[int] = []
+
+    def pixels() -> Iterator[Tensor]:
+        for x, y in _batches(images):
+            classes.extend(y.tolist())
+            yield x.clone() if x.is_shared() else x  # a worker process's batch would keep its shared memory open
+        if not classes:
+            raise InputError("There are no images.")
+
+    return collected(pixels(), folder, in_memory=in_memory), torch.tensor(classes)
 
 
 def _collated(items: list[Any]) -> Any:
     try:
-        return default_collate(items)
+        return default_collate([_pair(item) for item in items])
     except (TypeError, RuntimeError) as error:
         raise InputError(f"The Dataset's images must be tensors or arrays of one size: {error}") from error
+
+
+def _pair(sample: Any) -> Sequence[Any]:
+    """The image and the label of a sample, or of a batch."""
+    if isinstance(sample, Mapping):
+        found = [[key for key in keys if key in sample] for keys in (IMAGE_KEYS, LABEL_KEYS)]
+        if any(len(keys) != 1 for keys in found):
+            raise InputError(
+                f"A sample that is a dict needs one of the keys {', '.join(IMAGE_KEYS)}, and one of "
+                f"{', '.join(LABEL_KEYS)}. It has: {', '.join(map(str, sample))}."
+            )
+        return [sample[key] for (key,) in found]
+    if not isinstance(sample, list | tuple) or len(sample) != 2:
+        seen = f"{len(sample)} values" if isinstance(sample, list | tuple) else type(sample).__name__
+        raise InputError(
+            f"A Dataset or DataLoader must give (image, label) pairs, or dicts with those keys, not {seen}. "
+            "Wrap it in one that picks out the image and the label."
+        )
+    return sample
 
 
 def _batches(source: Dataset[Any] | DataLoader[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     forms = set()
     for batch in source if isinstance(source, DataLoader) else DataLoader(source, 64, collate_fn=_collated):
-        if not isinstance(batch, list | tuple) or len(batch) < 2:
-            raise InputError("A Dataset or DataLoader must give (image, label) pairs.")
-        x = as_pixels(batch[0])
+        images, labels = _pair(batch)
+        x = as_pixels(images)
         forms.add(f"{x.dtype} {tuple(x.shape[1:])}")
         if len(forms) > 1:
             raise InputError(f"The images must have one size and type, not both {' and '.join(sorted(forms))}.")
-        yield x, as_labels(batch[1], len(x))
+        yield x, as_labels(labels, len(x))

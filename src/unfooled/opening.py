@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from unfooled.checkpoints import load, read
 from unfooled.errors import InputError
 from unfooled.files import PathLike
 from unfooled.models import Architecture, Prepared, Wrapper
+from unfooled.prediction import class_names_of
 from unfooled.state import derive_seed, seeded
 
 FORMS = "a checkpoint file, file.py:function, package.module:function or timm:NAME"
@@ -27,6 +28,7 @@ def open_model(
     weights: PathLike | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    bgr: bool = False,
     classes: Sequence[str] | None = None,
     seed: int = 0,
 ) -> nn.Module:
@@ -34,7 +36,7 @@ def open_model(
 
     `name` is a checkpoint's path, "file.py:function", "package.module:function" or "timm:NAME". The function takes no
     arguments and returns the module; `seed` fixes the weights that it draws. `weights` is a file to fill it from.
-    `mean` and `std` are for a model that expects normalised input.
+    `mean` and `std` are for a model that expects normalised input, and `bgr` for one that takes OpenCV's colours.
     `classes` give timm's model a new head, to be trained.
     """
     source, colon, function = str(name).rpartition(":")
@@ -47,9 +49,9 @@ def open_model(
             raise InputError(f"Name the function that builds the model too, as in {name}:build.")
         if not Path(name).is_file():
             raise InputError(f"There is no checkpoint file at {name}. A model is {FORMS}.")
-        if weights is not None or mean is not None or std is not None:
+        if weights is not None or mean is not None or std is not None or bgr:
             raise InputError(
-                f"{name} has its own weights and normalisation, so --weights, --mean and --std don't apply."
+                f"{name} has its own weights and normalisation, so --weights, --mean, --std and --bgr don't apply."
             )
         return load(name)
     with seeded(derive_seed("weights", seed), torch.device("cpu")):
@@ -60,12 +62,15 @@ def open_model(
         )
     if weights is not None:
         net = load(weights, model=net)
-    given: dict[str, Any] = {key: value for key, value in (("mean", mean), ("std", std)) if value is not None}
+    given: dict[str, Any] = {
+        key: value for key, value in (("mean", mean), ("std", std), ("bgr", bgr or None)) if value is not None
+    }
     if any(isinstance(module, Prepared | Architecture) for module in net.modules()):
         if given and not any(given.items() <= m.settings.items() for m in net.modules() if isinstance(m, Prepared)):
-            raise InputError(f"{weights or name} brings its own normalisation. Leave out --mean and --std.")
+            raise InputError(f"{weights or name} brings its own normalisation. Leave out --mean, --std and --bgr.")
         return net.eval()
-    _name_classes(net)
+    if names := class_names_of(net):
+        net.class_names = names  # type: ignore[assignment]
     if isinstance(net, Wrapper) and not (given or preparation):
         return net.eval()
     return Prepared(net, **(preparation | given)).eval()
@@ -98,20 +103,13 @@ def _called(source: str, function: str) -> nn.Module:
         net = found if isinstance(found, nn.Module) or not callable(found) else found()
     except InputError:
         raise
-    except Exception as error:  # the user's own code
+    except (Exception, SystemExit) as error:  # the user's own code
         frames = [frame for frame in inspect.trace(0) if Path(frame.filename).name == Path(source).name]
         place = f" at line {frames[-1].lineno}" if frames else ""
         raise InputError(f"{source}:{function} failed{place} with {type(error).__name__}: {error}") from error
     if not isinstance(net, nn.Module):
         raise InputError(f"{source}:{function} must return a torch.nn.Module, not {type(net).__name__}.")
     return net.module if isinstance(net, nn.DataParallel) else net
-
-
-def _name_classes(net: Any) -> None:
-    """Hugging Face's models name their classes in their configuration; LABEL_0 and so on stand for no names."""
-    names = getattr(getattr(net, "config", None), "id2label", None)
-    if isinstance(names, dict) and not hasattr(net, "class_names") and names.get(0) != "LABEL_0":
-        net.class_names = tuple(str(names[key]) for key in sorted(names, key=int))
 
 
 def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | None) -> tuple[nn.Module, dict[str, Any]]:
@@ -132,19 +130,40 @@ def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | Non
     elif weights is not None and (count := _head_size(weights, net)) != net.num_classes:
         net.reset_classifier(count)  # it was fine-tuned on other classes
     elif names := net.pretrained_cfg.get("label_names"):
-        net.class_names = tuple(names)
+        net.class_names = _in_order(names)
     elif subset := infer_imagenet_subset(net):
         info = ImageNetInfo(subset)
         lemmas = {synset: info.label_name_to_description(synset) for synset in info.label_names()}
         net.class_names = tuple(words.partition(",")[0] for words in lemmas.values())
         net.class_aliases = tuple((synset, words, *words.split(",")) for synset, words in lemmas.items())
+    if not net.num_classes:
+        raise InputError(
+            f"timm:{name} has no classifier head, so it gives features and not class scores. "
+            f"Give --weights that have a head, or train one: unfooled train --model timm:{name}"
+        )
+    if weights is None:
+        net.weights_used = "timm's pretrained weights"
     config = resolve_model_data_config(net)
     return net, {
         "mean": config["mean"],
         "std": config["std"],
         "shape": config["input_size"],
         "crop": config["crop_pct"],
+        "crop_mode": config["crop_mode"],
+        "interpolation": config["interpolation"],
     }
+
+
+def _in_order(names: Sequence[str] | Mapping[Any, Any]) -> tuple[str, ...]:
+    """timm's `label_names` are a list, or a dict from indices to names in which some may be missing."""
+    if not isinstance(names, Mapping):
+        return tuple(names)
+    if all(isinstance(value, int) for value in names.values()):
+        names = {index: name for name, index in names.items()}
+    if not all(str(index).isdecimal() for index in names):
+        return tuple(names)
+    by_index = {int(index): str(name) for index, name in names.items()}
+    return tuple(by_index.get(index, str(index)) for index in range(min(max(by_index), 10**6) + 1))
 
 
 def _head_size(weights: PathLike, net: Any) -> int:

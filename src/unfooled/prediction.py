@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError, require_count
-from unfooled.inputs import as_pixels
+from unfooled.inputs import as_rows
 from unfooled.state import borrowed, derive_seed, first_weight, seeded
 from unfooled.storage import as_floats
 
@@ -37,9 +37,34 @@ def scores_of(output: Any, count: int) -> Tensor:
         seen = f"a tensor of shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
         raise InputError(
             f"The model must return scores of shape (images, classes), with at least 2 classes. For {count} images it "
-            f"returned {seen}. Wrap it in a module that does; a single logit z becomes torch.cat([-z, z], 1)."
+            f"returned {seen}. Wrap it in a module that does; a single logit z becomes torch.cat([-z, z], 1), "
+            "and a single probability p becomes torch.cat([1 - p, p], 1)."
         )
     return scores if scores.dtype in (torch.float32, torch.float64) else scores.float()
+
+
+def live_classes(scores: Tensor) -> Tensor:
+    """Which columns hold real scores. A model may switch unused classes off with a score such as -1e9, or -inf."""
+    if scores.shape[1] < 3:
+        return torch.ones(scores.shape[1], dtype=torch.bool, device=scores.device)
+    leading = scores.nan_to_num(0, 0).topk(2, dim=1).values.abs().max()
+    return ~(scores < -100 * leading).all(0)
+
+
+def magnitude(scores: Tensor) -> Tensor:
+    """The size of each image's scores, which their rounding errors follow."""
+    return (scores.nan_to_num(0, 0, 0).abs() * live_classes(scores)).amax(1)
+
+
+def class_names_of(model: object) -> tuple[str, ...] | None:
+    """The model's `class_names`, or the `id2label` of a Hugging Face model in it; LABEL_0 stands for no names."""
+    if isinstance(names := getattr(model, "class_names", None), list | tuple):
+        return tuple(map(str, names))
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        names = getattr(getattr(module, "config", None), "id2label", None)
+        if isinstance(names, dict) and names and "LABEL_0" not in names.values():
+            return tuple(str(names[key]) for key in sorted(names, key=int))
+    return None
 
 
 def precision_of(model: nn.Module) -> torch.dtype | None:
@@ -62,9 +87,10 @@ def predict(model: nn.Module, images: Any, *, batch_size: int | None = None, see
     if batch_size is not None:
         require_count("batch_size", batch_size)
     with borrowed(model), torch.no_grad(), ExitStack() as stack:
-        x = as_pixels(images)
+        x = as_rows(images)
         first = place(x[:1], model)
         if seed is not None:
             stack.enter_context(seeded(derive_seed("model", seed), first.device))
         size = batch_size or default_batch_size(first)
-        return torch.cat([run(model, place(batch, model), precision_of(model)) for batch in x.split(size)])
+        batches = (place(x[start : start + size], model) for start in range(0, len(x), size))
+        return torch.cat([run(model, batch, precision_of(model)) for batch in batches])

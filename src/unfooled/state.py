@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
+from unfooled.reachable import reachable_modules, roots_of
 
 MODAL = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)  # these behave differently in train mode
 
@@ -81,12 +82,17 @@ def require_module(model: object) -> None:
 def borrowed(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
     """Put `model` in eval mode, unless `keep_modes`. Its modes, and what they do to buffers, are undone afterwards."""
     require_module(model)
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in reachable_modules(model)}
     training = any(modes.values())
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()} if keep_modes and training else {}
+    buffers = (
+        {buffer: buffer.clone() for module in modes for buffer in module.buffers(False)}
+        if keep_modes and training
+        else {}
+    )
     try:
         if training and not keep_modes:
-            model.eval()
+            for root in roots_of(model):
+                root.eval()
         yield
     finally:
         for module, mode in modes.items():

@@ -52,12 +52,12 @@ class Threat(ABC):
 
     norm: ClassVar[str]
     symbol: ClassVar[str]
-    largest_radius: ClassVar[float] = math.inf
+    largest_radius: ClassVar[float] = 1e9  # beyond any image's size, and its square still fits in a float
     separable: ClassVar[bool] = False  # each pixel has a limit of its own, and so may have its own step size
 
     def __post_init__(self) -> None:
         if self.radius is not None:
-            require_size("The radius", self.radius, zero=True)
+            require_size("The radius", self.radius, zero=True, most=Threat.largest_radius)
             object.__setattr__(self, "radius", float(self.radius))
 
     def __str__(self) -> str:

@@ -102,7 +102,7 @@ class _Search:
         on_trial: Callable[[Trial], None] | None,
     ) -> None:
         self.net, self.threat, self.seed, self.on_trial = net, threat, seed, on_trial
-        self.x = place(validation.pixels, net)
+        self.x = place(validation.pixels[:], net)
         self.y = validation.labels.to(self.x.device)
         self.trials: list[Trial] = []
         self.static = self._attack(net, net)

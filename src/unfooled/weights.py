@@ -1,5 +1,6 @@
 """Weights as other programs save them. Nothing in such a file is ever run."""
 
+import argparse
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -12,14 +13,16 @@ from torch import Tensor, nn
 from unfooled.errors import InputError
 from unfooled.files import PathLike
 
-NESTS = ("state_dict", "model_state_dict", "model", "net", "network", "weights")
+# A running average of the weights comes first, as in timm.
+NESTS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net", "network", "weights")
 WRAPPINGS = ("module.", "_orig_mod.", "model.")  # by DataParallel, torch.compile and Lightning
 
 
 def read_pickled(path: Path) -> Any:
     """A file from `torch.save` that holds only tensors and plain values."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # Training scripts such as timm's store their arguments, in an object that only holds values.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, "cpu", weights_only=True)
     except OSError as error:
         if error.filename:
@@ -34,16 +37,16 @@ def read_pickled(path: Path) -> Any:
         raise InputError(f"{path} is cut off, or is not a file of weights.") from error
 
 
-def state_in(stored: Any, path: PathLike) -> dict[str, Tensor]:
-    """The `state_dict` that a training script's checkpoint is, or holds."""
+def state_in(stored: Any, path: PathLike) -> tuple[str | None, dict[str, Tensor]]:
+    """The `state_dict` that a training script's checkpoint is or holds, after the key that it lies under."""
     if not isinstance(stored, Mapping):
         raise InputError(f"{path} holds a {type(stored).__name__}, not a state_dict.")
     if stored and all(isinstance(value, Tensor) for value in stored.values()):
-        return {str(name): tensor for name, tensor in stored.items()}
+        return None, {str(name): tensor for name, tensor in stored.items()}
     for name in NESTS:
         inner = stored.get(name)
         if isinstance(inner, Mapping) and inner and all(isinstance(value, Tensor) for value in inner.values()):
-            return state_in(inner, path)
+            return name, state_in(inner, path)[1]
     found = ", ".join(map(str, list(stored)[:8])) or "nothing"
     raise InputError(f"{path} is no state_dict, and has none under {', '.join(NESTS)}. It has: {found}.")
 

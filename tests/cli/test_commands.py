@@ -7,21 +7,7 @@ import pytest
 from PIL import Image
 
 import unfooled as uf
-from unfooled.cli import main
 from unfooled.data.pictures import png
-
-
-@pytest.fixture
-def run(capsys, checkpoint, tmp_path, monkeypatch):
-    """Run a command line in an empty folder; NET stands for a trained checkpoint."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        with pytest.raises(SystemExit) as ended:
-            main([str(checkpoint) if word == "NET" else word for word in line.split()])
-        return ended.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_help_does_not_import_pytorch():

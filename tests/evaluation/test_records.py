@@ -109,3 +109,37 @@ def test_compare_pairs_the_images_that_are_shared_in_any_order():
     assert (pair.first, pair.second, pair.images) == (0, 1, 40)
     assert pair.gain == pytest.approx(float(large.robust[20:].mean() - small.robust[20:].mean()))
     assert pair.p_value < 0.01
+
+
+def test_a_damaged_block_is_done_again_and_one_of_other_code_is_refused(tmp_path, monkeypatch):
+    gain, net = [1.0], small_cnn()
+    x, y = labelled(net, 30)
+    number = int(uf.audit(net, x, y, THREAT, effort="quick").robust[1:7].argmax()) + 1
+    # Only one survivor shows the gain, so neither the digests nor the first answers do.
+    model = Lambda(lambda z, net: net(z) * torch.where(near(z, x[number]), gain[0], 1)[:, None], net)
+    expected = uf.audit(model, x, y, THREAT, effort="quick")
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "finish", lambda *_: None)
+        uf.audit(model, x, y, THREAT, effort="quick", out=tmp_path)
+    gain[0] = -1.0
+    assert expected.robust[number]
+    with pytest.raises(uf.InputError, match="another model"):
+        uf.audit(model, x, y, THREAT, effort="quick", out=tmp_path)
+    gain[0], content = 1.0, (block := tmp_path / "progress/00000.safetensors").read_bytes()
+    block.write_bytes(content[:-8192] + bytes(4096) + content[-4096:])
+    assert torch.equal(uf.audit(model, x, y, THREAT, effort="quick", out=tmp_path).examples, expected.examples)
+
+
+def near(images, image):
+    return (images - image).abs().flatten(1).amax(1) < 0.02
+
+
+def test_an_open_report_keeps_its_examples_and_lets_go_of_a_file_that_is_replaced(tmp_path):
+    net = small_cnn()
+    x, y = labelled(net)
+    old = uf.audit(net, x, y, THREAT, out=tmp_path)
+    files, examples = [old.rows(name).file for name in ("images", "examples")], old.rows("examples")[:]
+    new = uf.audit(net, x, y, uf.Linf(0.1), out=tmp_path, overwrite=True)
+    assert all(file.closed for file in files)  # Windows can't replace a file that is open
+    assert torch.equal(old.examples.cpu(), examples)
+    assert (new.version, new.model_digest, new.data_digest) == (uf.__version__, old.model_digest, old.data_digest)

@@ -58,6 +58,13 @@ def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
     assert seen == [16, 16, 16, 8]
     assert json.dumps(run("a")) == json.dumps(run("b"))
     assert sum("Training" in line for line in said) == 1
+    step = next(tmp_path.glob("a/steps/*.json"))
+    for content in step.read_text()[:-9], '{"columns": {}}', step.read_text().replace("1.0", "0.0"):
+        step.write_text(content)
+        with pytest.raises(uf.InputError, match=f"{step.name} is damaged. Remove it"):
+            run("a")
+    step.unlink()
+    assert json.dumps(run("a")) == json.dumps(run("b"))
 
 
 def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(tmp_path):

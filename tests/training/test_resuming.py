@@ -3,6 +3,7 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
 
 import unfooled as uf
 from unfooled.training import resuming
@@ -51,3 +52,27 @@ def test_another_run_is_refused_and_not_mixed_in(run):
         run("net", 1)
     with pytest.raises(uf.InputError, match="another learning rate and seed"):
         run("net", learning_rate=0.1, seed=1)
+
+
+def test_damaged_progress_is_refused(run, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run("net", 9)
+    content = (path := tmp_path / "net.progress").read_bytes()
+    for start in range(0, len(content) - 4096, len(content) // 7):
+        path.write_bytes(content[:start] + bytes(4096) + content[start + 4096 :])
+        with pytest.raises(uf.InputError, match=r"net.progress is damaged.*--overwrite"):
+            run("net")
+
+
+@pytest.mark.parametrize(
+    "wrap", [uf.models.Prepared, lambda net, *both: nn.Sequential(uf.models.Normalize(*both), net)]
+)
+def test_another_normalisation_is_refused(digits, tmp_path, wrap):
+    def train(mean):
+        net = wrap(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)), [mean], [1])
+        uf.train(net, digits, epochs=2, out=tmp_path / "net", on_epoch=lambda _: 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        train(0.1)
+    with pytest.raises(uf.InputError, match="normalisation"):
+        train(0.5)

@@ -2,22 +2,27 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
 
+from unfooled.attacks.adaptive import Function
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.loop import Job, where
 from unfooled.attacks.tuning import tuned
 from unfooled.attacks.view import Passes, View
 from unfooled.errors import InputError, choose, require_count, require_size
-from unfooled.inputs import as_labelled, as_labels, require_classes
+from unfooled.inputs import as_labels, gathered, require_classes
 from unfooled.prediction import place, precision_of
 from unfooled.progress import bar
 from unfooled.state import borrowed, derive_seed, global_generators, seeded_torch
+from unfooled.storage import Rows, Shelf, as_floats, collected
 from unfooled.threats import L1, L2, Linf, Threat, require_threat
 
 WORTH_TUNING = 64  # passes; fewer don't repay the making of a tuned copy
@@ -32,11 +37,16 @@ class Result:
     last point if the threat has a radius, and the unchanged image if not.
     """
 
-    examples: Tensor
+    example_rows: Rows
     success: Tensor
     distance: Tensor
     predictions: Tensor
     passes: Passes
+
+    @cached_property
+    def examples(self) -> Tensor:
+        """Those of a large Dataset stay on disk until this is asked for. `example_rows[a:b]` reads a part."""
+        return self.example_rows[:]
 
     @property
     def median_distance(self) -> float:
@@ -47,6 +57,25 @@ class Result:
 def block_size(images: Tensor) -> int:
     """How many images are attacked together. Their state should stay in the cache, and yet fill several batches."""
     return max(32, (2**21 if images.device.type == "cpu" else 2**25) // images[0].numel())
+
+
+def _blocks(count: int, size: int) -> Iterator[slice]:
+    """Nearly equal parts of `count` images, none larger than `size`."""
+    parts = -(-count // size)
+    ends = (part * (count // parts) + min(part, count % parts) for part in range(parts + 1))
+    return (slice(start, stop) for start, stop in pairwise(ends))
+
+
+def _as_targets(targets: Any, labels: Tensor) -> Tensor:
+    """One class for all images may be some images' own. Otherwise a target that is the label is a mistake."""
+    classes = as_labels(targets, len(labels), "targets").to(labels.device)
+    same = int((classes == labels).sum())
+    if same == len(labels) or (same and len(classes.unique()) > 1):
+        raise InputError(
+            f"{same} of the {len(labels)} targets are their image's own label, and would count as successes. "
+            "Give each image another class, such as (labels + 1) % classes, or leave targets out."
+        )
+    return classes
 
 
 @dataclass(frozen=True)
@@ -91,7 +120,8 @@ class Attack(ABC):
         """Attack `model`, in eval mode unless `keep_modes`.
 
         With `targets`, success is reaching those classes. `via` is the model to take directions from, in place of
-        `model`: a `BPDA`, an `EOT`, or a second model to transfer from. `model` alone decides what is a success.
+        `model`: a `BPDA`, an `EOT` or a `Function`, or a second model to transfer from. A transfer attacks that model
+        alone, and runs `model` only to score. `model` alone decides what is a success.
         """
         threat = self.accept(threat)
         if batch_size is not None:
@@ -100,33 +130,47 @@ class Attack(ABC):
             stack.enter_context(torch.inference_mode(False))  # this turns gradients on too
             for module in (model,) if via is None else (model, via):
                 stack.enter_context(borrowed(module, keep_modes=keep_modes))
-            x, y = as_labelled(images, labels)
-            classes = y if targets is None else as_labels(targets, len(x), "targets")
+            x, y = gathered(images, labels)
+            classes = y if targets is None else _as_targets(targets, y)
             first = place(x[:1], model)
             stack.enter_context(seeded_torch(derive_seed("model", seed), first.device))
             untouched = [generator.get_state() for generator in global_generators(first.device)]
             generator = torch.Generator(first.device).manual_seed(derive_seed("attack", seed))
             real = View.of(model, first, batch_size)
             real.check = lambda count: require_classes(classes, count, "labels" if targets is None else "targets")
-            view = real if via is None else real.showing(via, exact=False, precision=precision_of(via))
+            transfer = via is not None and not any(m is model or isinstance(m, Function) for m in via.modules())
+            view = source = real if via is None else real.showing(via, exact=transfer, precision=precision_of(via))
             if len(x) * getattr(self, "steps", 1) >= WORTH_TUNING:
                 view = tuned(view, first, resize=batch_size is None)
                 real.batch_size, real.padded = view.batch_size, view.padded and via is None
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
-            parts = []
-            count = -(-len(x) // (block_size(first) if self.drops else min(block_size(first), view.batch_size)))
-            for block, goals in zip(x.tensor_split(count), classes.tensor_split(count), strict=True):
-                block, goals = block.to(first), goals.to(first.device)
+            verdicts: list[list[Tensor]] = []
+
+            def attack(block: Tensor, goals: Tensor) -> Tensor:
                 judge = Judge(real, block, goals, threat, targeted=targets is not None, smallest=self.smallest)
+                own = (
+                    Judge(source, block, goals, threat, targeted=judge.targeted, smallest=self.smallest)
+                    if transfer
+                    else judge
+                )
                 if threat.radius != 0:
-                    self.run(Job(judge, view, generator))
+                    self.run(Job(own, view, generator))
+                if transfer:
+                    judge.keep_clean_mistakes(where(~judge.offer(judge.everyone, own.examples)))
                 judge.offer_clean(where(judge.fooled < 0))
                 if not all(map(torch.equal, untouched, (g.get_state() for g in global_generators(first.device)))):
                     judge.rescore()
-                found = judge.examples, judge.broken, threat.measure(judge.examples - block), judge.predictions
-                parts.append([tensor.to(x.device) for tensor in found])
+                found = judge.broken, threat.measure(judge.examples - block), judge.predictions
+                verdicts.append([tensor.to(x.device) for tensor in found])
                 update(advance=len(block))
-        examples, success, distance, predictions = parts[0] if count == 1 else map(torch.cat, zip(*parts, strict=True))
+                return judge.examples.to(x.device)
+
+            size = block_size(first) if self.drops else min(block_size(first), view.batch_size)
+            found = (attack(as_floats(x[b]).to(first), classes[b].to(first.device)) for b in _blocks(len(x), size))
+            examples = (
+                collected(found, x.folder) if isinstance(x, Shelf) else collected(found, None, in_memory=math.inf)
+            )
+        success, distance, predictions = map(torch.cat, zip(*verdicts, strict=True))
         return Result(examples, success, distance, predictions, real.passes)
 
     def accept(self, threat: object) -> Threat:

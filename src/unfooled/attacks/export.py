@@ -1,6 +1,8 @@
 """Saving examples as PNG files. Rounding to 8 bits can undo an example, so each is judged again as it is saved."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from unfooled.attacks.base import NoChange
 from unfooled.data.pictures import png, to_bytes
 from unfooled.errors import InputError
 from unfooled.files import PathLike, write_atomically
-from unfooled.inputs import as_images, as_labelled
+from unfooled.inputs import as_rows, gathered
+from unfooled.storage import as_floats, collected, pieces
 from unfooled.threats import Linf, Threat, per_image
 
 
@@ -28,21 +31,27 @@ def export_png(
     model: nn.Module, images: Any, labels: Any, examples: Any, threat: Threat, folder: PathLike, *, targets: Any = None
 ) -> Export:
     """Write `examples` to `folder` as 00000.png, 00001.png and so on, and judge what was written."""
-    clean, labels = as_labelled(images, labels)
-    examples = as_images(examples).to(clean)
+    (clean, labels), examples = gathered(images, labels), as_rows(examples)
     if examples.shape != clean.shape or clean.shape[1] not in (1, 3):
         raise InputError(
             f"PNG export needs grey or RGB examples in the shape of the images, {tuple(clean.shape)}, "
             f"not {tuple(examples.shape)}."
         )
-    rounded = _round(examples, clean, threat)
-    distance = threat.measure(rounded - clean)
-    fooled = NoChange()(model, rounded, labels, type(threat)(), targets=targets).success
-    paths = [Path(folder, f"{number:05}.png") for number in range(len(clean))]
+    paths, distances = [Path(folder, f"{number:05}.png") for number in range(len(clean))], []
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists. Choose another folder, or remove the earlier files.")
-    for path, image in zip(paths, rounded, strict=True):
-        write_atomically(path, png(image), durable=False)
+
+    def round_all() -> Iterator[Tensor]:
+        for origin, example in zip(map(as_floats, pieces(clean)), map(as_floats, pieces(examples)), strict=True):
+            pixels = _round(example.to(origin), origin, threat)
+            distances.append(threat.measure(pixels.to(origin) / 255 - origin))
+            yield pixels
+
+    rounded = collected(round_all(), Path(folder))
+    fooled = NoChange()(model, rounded, labels, type(threat)(), targets=targets).success
+    for path, image in zip(paths, chain.from_iterable(pieces(rounded)), strict=True):
+        write_atomically(path, png(image / 255), durable=False)
+    distance = torch.cat(distances).to(fooled.device)
     return Export(paths, fooled & _fits(distance, threat), distance)
 
 
@@ -60,4 +69,4 @@ def _round(examples: Tensor, clean: Tensor, threat: Threat) -> Tensor:
         outside = (change.abs() > (examples - clean).abs() + 1e-7) & ~per_image(
             _fits(threat.measure(change), threat), clean
         ).bool()
-    return to_bytes(nearest - outside * change.sign() / 255).to(clean) / 255
+    return to_bytes(nearest - outside * change.sign() / 255)

@@ -22,10 +22,7 @@ def _last_iterate(job: Job, steps: int, size: float) -> None:
             maybe_wrong = (scores.argmax(1) == judge.classes) == judge.targeted
         x = threat.step(x, gradient.nan_to_num(0, 0, 0), size)
     failed = ~judge.offer(judge.everyone, x)
-    # An image that was wrong from the start stays broken, even where the steps happened to repair it.
-    suspects = where(failed & maybe_wrong)
-    if len(suspects):
-        judge.offer_clean(suspects[judge.verdict(judge.images[suspects], judge.classes[suspects])[0] == 1])
+    judge.keep_clean_mistakes(where(failed & maybe_wrong))
 
 
 @dataclass(frozen=True)

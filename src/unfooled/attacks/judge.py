@@ -80,6 +80,8 @@ class Judge:
             return index.bool()
         origin = self.images if index is self.everyone else self.images.index_select(0, index)
         x = proposals.clamp(0, 1) if self.threat.radius is None else self.threat.project(proposals, origin)
+        if not x.sum().isfinite():  # NaN is no image, so such a proposal counts as no change
+            x = torch.where(x.isfinite().flatten(1).all(1).view(-1, 1, 1, 1), x, origin)
         fooled, cost, answer = self._screened(x, self.classes[index])
         broke, before = fooled == 1, self.fooled[index]
         if self.smallest:
@@ -95,6 +97,11 @@ class Judge:
 
     def offer_clean(self, index: Tensor) -> Tensor:
         return self.offer(index, self.images.index_select(0, index))
+
+    def keep_clean_mistakes(self, index: Tensor) -> None:
+        """An image of `index` that was wrong from the start stays broken, even where its example repaired it."""
+        if len(index):
+            self.offer_clean(index[self.verdict(self.images[index], self.classes[index])[0] == 1])
 
     def rescore(self, draws: int = 1) -> None:
         """Score the examples on fresh draws: the draws that chose them favour the attacker."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from unfooled.attacks import losses
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.view import Loss, View
+from unfooled.prediction import magnitude
 from unfooled.threats import L1, L2, per_image, unblocked
 
 
@@ -82,7 +83,7 @@ class Job:
     def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
         """The judge's gap, aimed far enough past the boundary that rounding at another batch size can't undo it."""
         if self.slack is None:
-            self.slack = self.view.rounding * float(scores.nan_to_num(0, 0, 0).abs().amax(1).median())
+            self.slack = self.view.rounding * float(magnitude(scores).median())
         return self.judge.gap(scores, classes).add_(self.slack + self.confidence)
 
     def toward_goal(self, loss: Loss) -> Loss:

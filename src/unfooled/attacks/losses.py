@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unfooled.prediction import live_classes
+
 
 def score(scores: Tensor, classes: Tensor) -> Tensor:
     return scores.gather(1, classes[:, None])[:, 0]
@@ -40,4 +42,5 @@ def logit_ratio(scores: Tensor, classes: Tensor) -> Tensor:
     if scores.shape[1] < 3:
         return margin(scores, classes)
     top = scores.topk(3, dim=1).values
-    return margin(scores, classes) / (top[:, 0] - top[:, 2] + torch.finfo(scores.dtype).eps)
+    spread = top[:, 0] - top[:, 2] + torch.finfo(scores.dtype).eps
+    return margin(scores, classes) / torch.where(live_classes(top.detach())[2], spread, 1)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from unfooled.attacks.first_layer import FirstConv, channels_last
 from unfooled.attacks.view import View
+from unfooled.prediction import magnitude
 from unfooled.state import seeded_torch
 
 CACHE = 2**20  # values in a batch's largest activation that still stay in a CPU's cache
@@ -45,7 +46,7 @@ def tuned(view: View, sample: Tensor, *, resize: bool = True) -> View:
                 answers = twin.scores(sample)
         except Exception:
             continue
-        tolerance = (1e-2 if sample.is_cuda else 1e-4) * float(expected.nan_to_num(0, 0, 0).abs().max())
+        tolerance = (1e-2 if sample.is_cuda else 1e-4) * float(magnitude(expected).max())
         if torch.allclose(answers, expected, rtol=0, atol=tolerance, equal_nan=True):
             twin.padded = sample.is_cuda and not any(module.training for module in modules)
             return twin

@@ -115,7 +115,7 @@ class View:
             except torch.OutOfMemoryError:
                 if count <= parts:
                     raise
-                self.room.images = -(-count // parts) // 2
+                self.room.images = 2 ** ((-(-count // parts)).bit_length() - 2)  # a power of 2, at most half as many
 
     def scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():

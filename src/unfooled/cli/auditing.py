@@ -12,14 +12,14 @@ import typer
 import unfooled as uf
 from unfooled.cli import options, sources
 from unfooled.cli.options import BatchSize, DataDir, DataName, Device, Json, Limit, Norm, Seed
-from unfooled.files import write_atomically
+from unfooled.files import claim_folder, write_atomically
 
 PER_IMAGE = {"labels", "clean", "robust", "clean_predictions", "predictions", "image_names"}
 
 
 def _present(report: "uf.Report", net: Any, out: Path | None, as_json: bool) -> None:
     if as_json:
-        print(report.model_dump_json(exclude=PER_IMAGE, indent=2))
+        print(json.dumps(report.model_dump(exclude=PER_IMAGE), indent=2))  # as ASCII, which any code page can show
     else:
         options.show(uf.reporting.audit_table(report))
     if out:
@@ -35,6 +35,9 @@ def audit(
     out: Annotated[
         Path | None, typer.Option(help="The folder for the report and its page. A run resumes from it.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the audit in --out, and start afresh.")
+    ] = False,
     limit: Limit = None,
     effort: options.Effort = "standard",
     time_limit: Annotated[
@@ -51,8 +54,12 @@ def audit(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    bgr: options.Bgr = False,
     size: options.Size = None,
     classes: options.Classes = None,
+    split: options.Split = None,
+    label_column: options.LabelColumn = None,
+    white_level: options.WhiteLevel = None,
     data_dir: DataDir = None,
     seed: Seed = 0,
     device: Device = None,
@@ -60,23 +67,27 @@ def audit(
     """Find out how robust a network really is."""
     least = None if fail_under is None else options.share("--fail-under", fail_under)
     threats = [options.threat(norm, each) for each in eps]
-    if curve and out and len(threats) == 1:
+    if curve and out and len(threats) == 1 and time_limit is None:  # the plot must not take time from the figure
         threats += [threats[0].scaled(share) for share in (0.25, 0.5)]
     team = sources.team()
-    net = sources.network(model, device, weights, mean, std, rollouts)
-    images, labels, names = sources.Source(data, data_dir, classes, size).test(net, limit)
+    net = sources.network(model, device, weights, mean, std, bgr, rollouts)
+    source = sources.Source(data, data_dir, classes, size, split, label_column, white_level)
+    if out:
+        team.lead(lambda: claim_folder(out, "audit"))
+    images, names = source.test(net, limit, out if team.leads else None)
     began = time.time()
     try:
         report = uf.audit(
             net,
-            images,
-            labels,
+            images.pixels,
+            images.labels,
             threats,
             effort=effort,
             seed=seed,
             batch_size=batch_size,
             time_limit=time_limit,
             out=out,
+            overwrite=overwrite,
             distributed=team.size > 1,
             progress=True,
             model_name=sources.title(model),
@@ -90,7 +101,7 @@ def audit(
     if not team.leads:
         return
     _present(report, net, out, as_json)
-    if least and (report.robust_accuracy < least or not report.trusted):
+    if least is not None and (report.robust_accuracy < least or not report.trusted):
         reason = "is under" if report.robust_accuracy < least else "is not trusted, so it may be under"
         print(f"The robust accuracy, {report.robust_accuracy:.2%}, {reason} {least:.2%}.", file=sys.stderr)
         raise typer.Exit(1)
@@ -102,8 +113,6 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Set reports side by side, with a paired test where they share images."""
-    from unfooled.files import claim_folder
-
     comparison, names = uf.compare(*map(uf.Report.load, folders)), [str(folder) for folder in folders]
     if out:
         claim_folder(out, "compare")

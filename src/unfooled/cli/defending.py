@@ -49,8 +49,12 @@ def defend(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    bgr: options.Bgr = False,
     size: options.Size = None,
     classes: options.Classes = None,
+    split: options.Split = None,
+    label_column: options.LabelColumn = None,
+    white_level: options.WhiteLevel = None,
     data_dir: options.DataDir = None,
     seed: options.Seed = 0,
     device: options.Device = None,
@@ -65,9 +69,15 @@ def defend(
     loss, settings = options.share("--clean-loss", clean_loss), dict(map(_setting, fixed or []))
     if eps is None and norm.lower() != "linf":
         raise InputError(f"--norm {norm} needs a radius: give --eps.")
-    net: Any = sources.network(model, device, weights, mean, std)
-    images = sources.Source(data, data_dir, classes, size).to_learn_from(net).with_test_split()
+    net: Any = sources.network(model, device, weights, mean, std, bgr)
+    images = (
+        sources.Source(data, data_dir, classes, size, split, label_column, white_level)
+        .to_learn_from(net, out.parent)
+        .with_test_split()
+    )
     net.class_names = images.classes
+    for fault in sources.setup_faults(net, images.validation):
+        options.tell(f"Warning: {fault}")
     threat = options.threat(norm, eps or ("0.1" if images.shape[0] == 1 else "8/255"))
     count = min(validation, len(images.validation))
     print(f"Choosing settings on {count} validation images, at {threat}, for at most {loss:.1%} of clean accuracy")

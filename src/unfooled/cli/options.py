@@ -1,7 +1,9 @@
 """The options that several commands share, and what they stand for."""
 
 import dataclasses
+import os
 import re
+import sys
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -19,6 +21,7 @@ Model = Annotated[
 Weights = Annotated[Path | None, typer.Option(help="Weights for a function's or timm's model: .safetensors or .pt.")]
 Mean = Annotated[str | None, typer.Option(help="For a model that expects normalised input, such as 0.485,0.456,0.406.")]
 Std = Annotated[str | None, typer.Option(help="The spread that goes with --mean.")]
+Bgr = Annotated[bool, typer.Option("--bgr", help="For a model that takes its colours in OpenCV's order.")]
 Size = Annotated[str | None, typer.Option(help="What image files are scaled to: 224, or HEIGHTxWIDTH.")]
 Classes = Annotated[
     Path | None, typer.Option(help="A file with the model's classes in order, or a JSON mapping from labels to them.")
@@ -30,6 +33,14 @@ DataName = Annotated[
         help="A folder with a folder for each class; a .csv, .npz or .parquet file; or mnist, fashion-mnist, cifar10, "
         "mnist-translated, mnist-cluttered or mnist-5k (offline).",
     ),
+]
+Split = Annotated[
+    str | None,
+    typer.Option(help="The split of your data to take, by its name; or none, if it only seems to have splits."),
+]
+LabelColumn = Annotated[str | None, typer.Option(help="The column or array of labels, if its name does not show it.")]
+WhiteLevel = Annotated[
+    float | None, typer.Option(help="The value of white in images that don't have 8 bits, such as 4095 for 12.")
 ]
 DataDir = Annotated[
     Path | None, typer.Option(help="Where named data sets lie, or are downloaded to.", envvar="UNFOOLED_DATA")
@@ -63,7 +74,7 @@ def numbers(option: str, text: str | None) -> list[float] | None:
 def share(option: str, text: str) -> float:
     """0.4, 40% and 40 are the same."""
     value = number(option, text.removesuffix("%"))
-    value = value / 100 if text.endswith("%") or value > 1 else value
+    value = round(value / 100 if text.endswith("%") or value > 1 else value, 12)  # 74.9 / 100 is above 0.749
     if not 0 <= value <= 1:
         raise InputError(f"{option} must be an accuracy such as 0.4 or 40%, not {text!r}.")
     return value
@@ -98,6 +109,20 @@ def require_free(path: Path | None, overwrite: bool) -> None:
         raise InputError(f"{path} is a folder. Name the file to write.")
     if path and path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
+
+
+def require_distinct(**paths: Path | str | None) -> None:
+    """The files of these options must not be one, or writing the first would destroy another."""
+    (option, written), *others = paths.items()
+    for other, path in others:
+        if written and path and os.path.normcase(Path(written).resolve()) == os.path.normcase(Path(path).resolve()):
+            raise InputError(f"--{option} and the {other} are the same file, {written}. Give --{option} another.")
+
+
+def tell(text: str) -> None:
+    """A remark beside a command's result. It goes to the error stream, so that the result can be parsed."""
+    if os.environ.get("RANK", "0") == "0":  # under torchrun
+        print(text, file=sys.stderr, flush=True)
 
 
 def show(renderable: Any) -> None:

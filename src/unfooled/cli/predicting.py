@@ -24,8 +24,10 @@ def predict(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    bgr: options.Bgr = False,
     size: options.Size = None,
     classes: Annotated[Path | None, typer.Option(help="A file with the model's classes in order.")] = None,
+    white_level: options.WhiteLevel = None,
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
@@ -33,10 +35,13 @@ def predict(
     from unfooled.evaluation.diagnostics.probes import are_probabilities
     from unfooled.reporting.wording import class_name
 
+    for image in images:
+        options.require_distinct(plot=plot, model=model, weights=weights, image=image)
     options.require_free(plot, overwrite)
-    net = sources.network(model, device, weights, mean, std, rollouts)
+    net = sources.network(model, device, weights, mean, std, bgr, rollouts)
     listed = uf.data.read_classes(classes) if classes else None
-    pixels, names = uf.data.read_files(images, net, classes=listed, size=options.sides(size))
+    pixels, names = uf.data.read_files(images, net, classes=listed, size=options.sides(size), white_level=white_level)
+    options.tell(f"Data: {len(pixels):,} files; {sources.size_of(pixels.shape[1:])}")
     scores = uf.predict(net, pixels, seed=seed)
     if plot and isinstance(net, uf.defenses.KernelVote):  # the picture must show the very vote that is printed
         scores[:1] = uf.predict(net, pixels[:1], seed=seed)

@@ -72,48 +72,54 @@ def train(
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    bgr: options.Bgr = False,
     size: options.Size = None,
     classes: options.Classes = None,
+    split: options.Split = None,
+    label_column: options.LabelColumn = None,
+    white_level: options.WhiteLevel = None,
     data_dir: options.DataDir = None,
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
     """Train a network, and keep the checkpoint that does best on validation images."""
+    from unfooled.models.catalogue import require_buildable
     from unfooled.state import pick_device
     from unfooled.training.resuming import progress_file
 
     team, place, unfinished = sources.team(), pick_device(device), progress_file(out)
+    options.require_distinct(plot=plot, checkpoint=out, progress=unfinished, model=model, weights=weights, data=data)
+    options.require_distinct(out=out, data=data, classes=classes)
     resuming = team.lead(unfinished.exists) and not overwrite
     team.lead(lambda: options.require_free(out, overwrite or resuming))
     team.lead(lambda: options.require_free(plot, overwrite))
     if plot and not rule:
         raise InputError("--plot shows how a feedback rule aligns with the true gradient, so it needs --rule.")
     goal = _objective(objective, norm, eps, steps=attack_steps, replays=replays, beta=beta)
-    source = sources.Source(data, data_dir, classes, size)
+    source = sources.Source(data, data_dir, classes, size, split, label_column, white_level)
     given = {"width": width, "glimpses": glimpses, "patch": patch, "scales": scales, "rollouts": rollouts}
     sizes = {name: value for name, value in (given | {"random_looks": random_looks}).items() if value}
     net: Any
     if model in uf.models.ARCHITECTURES or not (":" in model or Path(model).exists()):
-        if weights or mean or std:
+        if weights or mean or std or bgr:
             raise InputError(
-                "--weights, --mean and --std are for a model of your own. "
+                "--weights, --mean, --std and --bgr are for a model of your own. "
                 "To go on from a checkpoint, give it as --model."
             )
-        images = source.splits(None)
+        require_buildable(model, shape=(1, *(options.sides(size) or (28, 28))), **sizes)  # before any image is read
+        images = source.to_learn_from(None, out.parent)
         net = uf.models.build(model, seed=seed, shape=images.shape, classes=len(images.classes), **sizes)
+        options.tell(f"Model: a new {model}, with its own normalisation")
     else:
         if sizes:
             raise InputError(
                 f"--{next(iter(sizes)).replace('_', '-')} is for a new network, and {model} is built already."
             )
         head = source.class_names() if model.startswith("timm:") and not (weights or classes) else None
-        net = sources.network(model, device, weights, mean, std, seed=seed, classes=head)
-        images = source.to_learn_from(net)
+        net = sources.network(model, device, weights, mean, std, bgr, seed=seed, classes=head)
+        images = source.to_learn_from(net, out.parent)
     if rule is not None:
         uf.feedback.convert(net, rule, seed=seed)
-    if team.leads and not source.is_named:
-        names = ", ".join(images.classes[:10]) + ", ..." * (len(images.classes) > 10)
-        print(f"Training on {len(images.train):,} images of shape {images.shape}, in the classes {names}")
     if team.leads and resuming:
         print(f"Resuming from {unfinished}")
     if team.leads and overwrite:
@@ -142,5 +148,5 @@ def train(
     if team.leads:
         if plot:
             write_atomically(plot, uf.reporting.alignment_plot(history))
-        name, split = ("Test", images.test) if len(images.test) else ("Validation", images.validation)
-        print(f"Saved epoch {history.best.number} to {out}. {name} accuracy: {uf.training.accuracy(net, split):.2%}")
+        name, held_out = ("Test", images.test) if len(images.test) else ("Validation", images.validation)
+        print(f"Saved epoch {history.best.number} to {out}. {name} accuracy: {uf.training.accuracy(net, held_out):.2%}")

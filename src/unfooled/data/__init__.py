@@ -3,8 +3,7 @@
 from unfooled.data.augmentation import Augmentation
 from unfooled.data.catalogue import NAMES, load
 from unfooled.data.classes import read_classes
-from unfooled.data.own import Pictures, classes_in, read, read_files, read_splits, relabelled
-from unfooled.data.pictures import read_images
+from unfooled.data.own import Pictures, classes_in, read, read_files, read_images, read_splits, relabelled
 from unfooled.data.splits import Data, Split
 
 __all__ = [

@@ -1,27 +1,44 @@
 """Images and labels in a NumPy `.npz` file, read as they are needed."""
 
+import math
 import os
-import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from unfooled.data.collection import Collection, Images, Shape, split_named
-from unfooled.data.pictures import fitted
+from unfooled.data.choosing import Reading, Splits
+from unfooled.data.collection import MOST_IMAGES, Collection, Images, UnlabelledError
+from unfooled.data.columns import as_label
+from unfooled.data.names import split_named, split_of_word, words
+from unfooled.data.pictures import DARKEST_WHITE, Framing, Shape, fitted, scaled, scaled_to_bytes, to_bytes
 from unfooled.errors import InputError
 from unfooled.inputs import as_labels, as_pixels
-from unfooled.storage import Rows, Shelf
+from unfooled.storage import Rows, Shelf, pieces
 
 ROLES = {
-    **dict.fromkeys(("images", "image", "imgs", "x", "data", "arr 0"), "images"),
-    **dict.fromkeys(("labels", "label", "y", "targets", "target", "arr 1"), "labels"),
+    **dict.fromkeys(("images", "image", "imgs", "img", "x", "data", "arr_0"), "images"),
+    **dict.fromkeys(("labels", "label", "y", "targets", "target", "arr_1"), "labels"),
 }
+LARGEST_READ = 2**28  # bytes that are read at once: one image, all the labels, or an array that is stored by columns
+
+
+@contextmanager
+def _told_as(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UnlabelledError:
+        raise
+    except (ValueError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 class Array(Images):
@@ -29,88 +46,133 @@ class Array(Images):
 
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key, self.name = path, key, f"{path}: {key}"
-        self.rows = rows = _rows(path, key)
-        self.process = os.getpid()
-        if len(rows.shape) not in (3, 4):
-            raise InputError(
-                f"{self.name} must have the shape (images, height, width), with or without channels, "
-                f"not {tuple(rows.shape)}."
-            )
+        self.rows, self.process = _rows(path, key), os.getpid()
 
-    def _image(self, index: int) -> Tensor:
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @staticmethod
+    def _channels_first(x: Tensor) -> Tensor:
+        if x.ndim == 3:
+            return x[:, None]
+        return x.permute(0, 3, 1, 2) if x.shape[1] > max(x.shape[3], 3) and x.shape[3] <= 4 else x
+
+    @cached_property
+    def _are_bytes(self) -> bool:
+        return any(piece.numpy().max() >= DARKEST_WHITE for piece in pieces(self.rows))
+
+    def _image(self, index: int, white: float | None) -> Tensor:
         if self.process != os.getpid():  # a DataLoader's workers must not share one place in the file
             self.rows, self.process = _rows(self.path, self.key), os.getpid()
-        try:
-            x = self.rows[index : index + 1]
-            x = x[:, None] if x.ndim == 3 else x.permute(0, 3, 1, 2) if x.shape[1] > 4 >= x.shape[3] else x
-            if not x.is_floating_point() and 0 <= x.long().min() <= x.long().max() <= 255:
-                x = x.to(torch.uint8)
-            return as_pixels(x)[0]
-        except (InputError, zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise InputError(f"{self.name}, image {index}: {error}") from error
-
-    def read(self, index: int, shape: Shape, crop: float) -> Tensor:
-        image = self._image(index)
-        if image.shape == shape:  # then it has been prepared already
-            return image
-        if image.dtype != torch.uint8:
-            raise InputError(
-                f"{self.name} has images of shape {tuple(image.shape)}, and the model takes {shape}. "
-                "Only uint8 images are resized."
+        x = self._channels_first(self.rows[index : index + 1])
+        if white is None and not x.is_floating_point() and not self._are_bytes:
+            raise ValueError(
+                f"all the images' values are whole numbers under {DARKEST_WHITE}, so it is unclear which is white. "
+                "Give --white-level, such as 1, 16 or 255."
             )
-        return fitted(Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy()), shape, crop)
+        if white is None and x.is_floating_point() and not x.max() > DARKEST_WHITE:
+            return as_pixels(x)[0]
+        if x.dtype == torch.uint8 and white in (None, 255):
+            return x[0]
+        white = white or (1 if x.is_floating_point() else 255)
+        return torch.from_numpy((scaled_to_bytes if white == 255 else scaled)(x[0].numpy(), white))
+
+    def read(self, index: int, framing: Framing) -> Tensor:
+        with _told_as(f"{self.name}, image {index}"):
+            image = self._image(index, framing.white_level)
+            if image.shape == framing.shape:  # then it has been prepared already
+                return image
+            if image.dtype != torch.uint8 and framing.white_level is None:
+                raise ValueError(
+                    f"it has the shape {tuple(image.shape)}, and the model takes {framing.shape}. "
+                    "Floats are resized only with --white-level, such as 1, which rounds them to 8 bits."
+                )
+            pixels = (image if image.dtype == torch.uint8 else to_bytes(image)).permute(1, 2, 0).squeeze(2)
+            if len(image) > 4:
+                raise ValueError(f"it has {len(image)} channels, and only grey or colour images can be resized")
+            return fitted(Image.fromarray(pixels.contiguous().numpy()), framing)
 
     def shapes(self) -> Iterable[Shape]:
-        channels, height, width = self._image(0).shape
+        _, channels, height, width = self._channels_first(torch.empty(self.rows.shape, device="meta")).shape
         return [(channels, height, width)]
 
 
-def _rows(path: Path, key: str) -> Rows:
+def _header(path: Path, key: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype]:
+    """The array's file, read up to its values; its shape; whether it is stored by columns; and its type."""
     with zipfile.ZipFile(path) as archive:  # its file stays open for as long as the member is
         member = archive.open(f"{key}.npy")
     old = np.lib.format.read_magic(member) == (1, 0)
-    shape, by_column, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-        member
-    )
-    if dtype.kind not in "uif":
-        member.close()
-        raise ValueError(f"{key} holds {dtype}, not numbers")
-    if by_column or not dtype.isnative:
-        with member:
-            member.seek(0)
-            return torch.from_numpy(np.lib.format.read_array(member).astype(dtype.newbyteorder("="), order="C"))
-    return Shelf(member, member.tell(), shape, torch.from_numpy(np.empty(0, dtype)).dtype)
+    return member, *(np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member)
 
 
-def _labels(values: np.ndarray, count: int) -> list[str]:
-    if values.dtype.kind not in "US":
-        return list(map(str, as_labels(values, count).tolist()))
-    if values.size != count:
-        raise InputError(f"There are {count} images but {values.size} labels.")
-    return values.astype(str).ravel().tolist()
+def _whole(path: Path, key: str) -> np.ndarray:
+    member, shape, _, dtype = _header(path, key)
+    with member:
+        if math.prod(shape) * dtype.itemsize > LARGEST_READ:
+            raise ValueError(
+                f"{key} has to be read whole, and is larger than {LARGEST_READ >> 20} MB, which is the limit for that. "
+                "Save images with np.ascontiguousarray, and labels as class indices."
+            )
+        member.seek(0)
+        return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def read(path: Path) -> dict[str | None, Collection]:
+def _rows(path: Path, key: str) -> Rows:
+    member, shape, by_column, dtype = _header(path, key)
+    with ExitStack() as closing:
+        closing.enter_context(member)
+        if dtype.kind not in "uifb":
+            raise ValueError(f"{key} holds {dtype}, not numbers")
+        if len(shape) not in (3, 4):
+            raise ValueError(
+                f"{key} must have the shape (images, height, width), with or without channels, not {shape}."
+            )
+        if not math.prod(shape):
+            raise ValueError(f"there are no images in {key}, whose shape is {shape}.")
+        if shape[0] > MOST_IMAGES or math.prod(shape[1:]) * max(dtype.itemsize, 4) > LARGEST_READ:
+            raise ValueError(
+                f"{key} has the shape {shape}. The limits are {MOST_IMAGES:,} images, and {LARGEST_READ >> 20} MB for "
+                "one image as floats. Scale them down."
+            )
+        if by_column or not dtype.isnative:
+            return torch.from_numpy(_whole(path, key).astype(dtype.newbyteorder("="), order="C"))
+        closing.pop_all()
+    return Shelf(member, member.tell(), shape, torch.from_numpy(np.empty(0, dtype)).dtype, path)
+
+
+def _collection(path: Path, keys: dict[str, str]) -> Collection:
+    with _told_as(f"{path} can't be used"):
+        if "labels" not in keys:
+            raise UnlabelledError(f"{path} has {keys['images']}, but no labels for them.")
+        images, values = Array(path, keys["images"]), _whole(path, keys["labels"])
+        if values.dtype.kind in "US" and values.size != len(images):
+            raise ValueError(f"There are {len(images)} images but {values.size} labels.")
+        cells = values.astype(str).ravel() if values.dtype.kind in "US" else as_labels(values, len(images))
+        labels = [as_label(cell) or "" for cell in cells.tolist()]
+        if not all(labels):
+            raise (ValueError if any(labels) else UnlabelledError)(
+                f"image {labels.index('')} of {keys['images']} has no label."
+            )
+        return Collection(images, labels, [f"Image {number}" for number in range(len(images))])
+
+
+def read(path: Path, reading: Reading) -> Splits:
     """The arrays may be named `images` and `labels`, or `x` and `y`, and for splits `x_test` or `test_images`."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is cut off, or is not an .npz file.")
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            keys: dict[str | None, dict[str, str]] = {}
-            for key in arrays.files:
-                words = re.split("[_ -]", key.lower())
-                if role := ROLES.get(" ".join(word for word in words if not split_named(word))):
-                    keys.setdefault(next(filter(None, map(split_named, words)), None), {})[role] = key
-            found = {}
-            for split, pair in keys.items():
-                if len(pair) == 2:
-                    images = Array(path, pair["images"])
-                    names = [f"Image {number}" for number in range(len(images.rows))]
-                    found[split] = Collection(images, _labels(arrays[pair["labels"]], len(names)), names)
-            if not found:
-                raise ValueError(
-                    f"it needs arrays named images and labels, or x and y, and has {', '.join(arrays.files)}"
-                )
-            return found
-    except (ValueError, zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise InputError(f"{path} can't be used: {error}") from error
+    with _told_as(f"{path} can't be used"), zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    keys: dict[str | None, dict[str, str]] = {}
+    for key in names:
+        split = " ".join(word for word in words(key) if split_of_word(word)) + "".join(filter(str.isdecimal, key))
+        rest = key if key in ROLES else " ".join(word for word in words(key) if not split_of_word(word))
+        role = "labels" if key == reading.label_column else ROLES.get(rest)
+        if not role or (role == "labels" and reading.label_column not in (None, key)):
+            continue
+        if (other := keys.setdefault(split_named(split) and split, {}).setdefault(role, key)) != key:
+            advice = " Name one with --label-column." * (role == "labels")
+            raise InputError(f"In {path}, {other} and {key} could each be the {role}.{advice}")
+    found = {split: partial(_collection, path, pair) for split, pair in keys.items() if "images" in pair}
+    if not found or (list(found) == [None] and len(keys[None]) < 2):
+        raise InputError(f"{path} needs arrays named images and labels, or x and y, and has {', '.join(names)}")
+    return {**found}

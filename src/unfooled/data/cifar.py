@@ -29,7 +29,7 @@ BATCHES = {  # MD5 of the binary file, and of the pickle
 def read(root: Path) -> tuple[Split, Split]:
     """The training and test splits."""
     *train, test = (_batch(root, name) for name in BATCHES)
-    return Split(torch.cat([b.pixels for b in train]), torch.cat([b.labels for b in train])), test
+    return Split(torch.cat([b.pixels[:] for b in train]), torch.cat([b.labels for b in train])), test
 
 
 def _batch(root: Path, name: str) -> Split:

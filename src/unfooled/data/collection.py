@@ -1,42 +1,27 @@
 """What every reader of a user's data gives: named images with labels, each read only when it is asked for."""
 
-import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
 from unfooled.data import pictures
+from unfooled.data.pictures import Framing, Shape
+from unfooled.errors import InputError
 
-Shape = tuple[int, int, int]
-SPLITS = {  # our name for each, and the names that people give it
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
+MOST_IMAGES = 5_000_000  # in a file that only claims its number
 
 
-def plain(name: str) -> str:
-    """A name without the differences that people don't mean: letter case, spacing, and how an accent is encoded."""
-    name = re.sub(r"[\s_]+|(?<=\w)-", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
-    return str(int(number[1])) if (number := re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", name)) else name
-
-
-def split_named(name: str) -> str | None:
-    return next((split for split, names in SPLITS.items() if plain(name) in names), None)
-
-
-def printable(name: object) -> str:
-    """A file's name as text, even if it is not valid in the system's encoding."""
-    return str(name).encode(errors="replace").decode()
+class UnlabelledError(InputError):
+    """None of a split's images has a label, as is common for a test split."""
 
 
 class Images(ABC):
     @abstractmethod
-    def read(self, index: int, shape: Shape, crop: float) -> Tensor:
-        """One image, in `shape`."""
+    def read(self, index: int, framing: Framing) -> Tensor:
+        """One image, as `framing` asks."""
 
     @abstractmethod
     def shapes(self) -> Iterable[Shape]:
@@ -52,11 +37,37 @@ class Encoded(Images, ABC):
     @abstractmethod
     def source(self, index: int) -> pictures.Source: ...
 
-    def read(self, index: int, shape: Shape, crop: float) -> Tensor:
-        return pictures.read_image(self.source(index), self.names[index], shape, crop)
+    @cached_property
+    def _use_sixteen_bits(self) -> bool:
+        return any(pictures.uses_sixteen_bits(self.source(index), name) for index, name in enumerate(self.names))
+
+    def read(self, index: int, framing: Framing) -> Tensor:
+        """A dark image with 16 bits is taken to be just that if another of these images uses their whole range."""
+        try:
+            return pictures.read_image(self.source(index), self.names[index], framing)
+        except pictures.UnknownWhiteError:
+            if not self._use_sixteen_bits:
+                raise
+        return pictures.read_image(self.source(index), self.names[index], replace(framing, white_level=65535))
+
+    def shape(self, index: int) -> Shape:
+        return pictures.shape_of(self.source(index), self.names[index])
 
     def shapes(self) -> Iterable[Shape]:
-        return (pictures.shape_of(self.source(index), name) for index, name in enumerate(self.names))
+        return map(self.shape, range(len(self.names)))
+
+
+class Subset(Images):
+    """The images `rows` of `whole`."""
+
+    def __init__(self, whole: Encoded, rows: Sequence[int]) -> None:
+        self.whole, self.rows = whole, rows
+
+    def read(self, index: int, framing: Framing) -> Tensor:
+        return self.whole.read(self.rows[index], framing)
+
+    def shapes(self) -> Iterable[Shape]:
+        return map(self.whole.shape, self.rows)
 
 
 @dataclass(frozen=True)

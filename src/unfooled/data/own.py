@@ -1,6 +1,6 @@
 """A user's own images, from a folder, a CSV file, an `.npz` file or Parquet, made to fit a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,31 +8,37 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from unfooled.data import arrays, folders, parquet, sizes, tables
+from unfooled.data import arrays, choosing, folders, parquet, sizes, tables
 from unfooled.data.augmentation import Augmentation
-from unfooled.data.classes import REMEDY, Classes, Matching, distinct
-from unfooled.data.collection import Collection, Shape, plain, printable
-from unfooled.data.pictures import read_images
+from unfooled.data.choosing import Reading, Splits
+from unfooled.data.classes import REMEDY, Classes, Matching, distinct, names_and_mapping
+from unfooled.data.collection import Collection
+from unfooled.data.names import plain, printable
+from unfooled.data.pictures import Framing, Shape
 from unfooled.data.sizes import Size
 from unfooled.data.splits import Data, Split, spaced
 from unfooled.errors import InputError, require_count
 from unfooled.files import PathLike
-from unfooled.inputs import as_labelled
+from unfooled.inputs import gathered
+from unfooled.prediction import class_names_of
 
 
-def _splits(path: Path) -> dict[str | None, Collection]:
+def _splits(path: Path, reading: Reading) -> Splits:
     if not path.exists():
         raise InputError(f"There is no folder or file {path}.")
     if path.is_dir():
-        shards = [file for file in folders.entries(path)[1] if file.suffix.lower() == ".parquet"]
-        return parquet.read(shards) if shards else folders.read(path)
+        if shards := parquet.files_in(path):
+            return parquet.read(shards, path, reading)
+        if reading.label_column is not None:
+            raise InputError(f"--label-column is for tables. In {path}, each image's folder is its label.")
+        return folders.read(path, reading)
     match path.suffix.lower():
         case ".csv" | ".tsv" | ".txt":
-            return tables.read(path)
+            return tables.read(path, reading)
         case ".npz":
-            return arrays.read(path)
+            return arrays.read(path, reading)
         case ".parquet":
-            return parquet.read([path])
+            return parquet.read_table([path], path.parent, reading)
     raise InputError(f"{path} is not a folder with a folder for each class, or a .csv, .npz or .parquet file.")
 
 
@@ -40,53 +46,59 @@ def _splits(path: Path) -> dict[str | None, Collection]:
 class Pictures(Dataset[tuple[Tensor, int]]):
     """A Dataset that reads each image when it is asked for. `class_names` are the model's, or stand in for them.
 
-    `guessed` says that the model names no classes, so that the data's were taken in their order.
+    `guessed` says that the model names no classes, so that the data's were taken in their order. `split_name` is the
+    split that the images come from, as the data names it, or None if it has no splits.
     """
 
     collection: Collection
     rows: Sequence[int]
     labels: Sequence[int]
-    shape: Shape
-    crop: float
+    framing: Framing
     class_names: Sequence[str]
     guessed: bool = False
+    split_name: str | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         row = self.rows[index]
-        return self.collection.images.read(row, self.shape, self.crop), self.labels[row]
+        return self.collection.images.read(row, self.framing), self.labels[row]
+
+    @property
+    def shape(self) -> Shape:
+        return self.framing.shape
 
     @property
     def names(self) -> list[str]:
         return [self.collection.names[row] for row in self.rows]
 
-    def split(self) -> Split:
-        """All the images, in memory."""
-        return Split(*as_labelled(self, None, keep_bytes=True))
+    def split(self, folder: Path | None = None) -> Split:
+        """All the images, read once. If they are many, they are kept in a temporary file, in `folder` if given."""
+        return Split(*gathered(self, None, folder))
 
 
-def _fit(splits: Sequence[Collection], model: nn.Module | None, classes: Classes | None, size: Size) -> list[Pictures]:
+def _fit(
+    splits: Sequence[Collection],
+    model: nn.Module | None,
+    classes: Classes | None,
+    size: Size,
+    white_level: float | None,
+) -> list[Pictures]:
     found = distinct(splits)
-    shape, count = sizes.shape_for([each.images for each in splits], model, size), len(found)
-    mapping = classes if isinstance(classes, Mapping) else None
-    names = None if isinstance(classes, Mapping) else classes
-    if model is None:
-        names = names or found
-        count = len(names)
-    else:
+    shape, count = sizes.shape_for([each.images for each in splits], model, size), len(classes or found)
+    if model is not None:
         shape, count = sizes.probe(model, shape)
-    named = names or mapping or getattr(model, "class_names", None)
+    names, mapping = names_and_mapping(classes, model, count)
+    if model is None:
+        count = len(names := names or found)
+    named = names or mapping or class_names_of(model)
     guessed = not named and len(found) == count and not all(plain(n).isdecimal() for n in found)
-    names = found if guessed else names
-    matching = Matching.of(model, count, names)
+    matching = Matching.of(model, count, found if guessed else names)
     labels = [matching.indices(each.labels, mapping) for each in splits]
-    names = _shown(matching, labels[0], splits[0].labels)
-    crop = sizes.crop_of(model)
+    names, framing = _shown(matching, labels[0], splits[0].labels), sizes.framing_for(model, shape, white_level)
     return [
-        Pictures(each, range(len(own)), own, shape, crop, names, guessed)
-        for each, own in zip(splits, labels, strict=True)
+        Pictures(each, range(len(own)), own, framing, names, guessed) for each, own in zip(splits, labels, strict=True)
     ]
 
 
@@ -97,59 +109,109 @@ def read(
     classes: Classes | None = None,
     size: Size = None,
     limit: int | None = None,
+    split: str | None = None,
+    label_column: str | None = None,
+    white_level: float | None = None,
 ) -> Pictures:
-    """The images at `path`, to audit `model` on: its test or validation split, if it has splits.
+    """The images at `path`, to audit `model` on.
 
-    Labels are matched to the model's `class_names`. `classes` lists those in order, or maps labels to them or to
-    indices. `size` is a side, or (height, width), for a model with no `shape`. `limit` images are spread over all.
+    Args:
+        path: A folder, or a CSV, `.npz` or Parquet file.
+        model: Its `class_names` are what labels are matched to, and its `shape` what images are scaled to.
+        classes: The model's classes in order, or a mapping from labels to their names or indices.
+        size: A side, or (height, width), for a model with no `shape`.
+        limit: Take only so many images, spread over all.
+        split: The split to take. By default it is the test split, or else the validation split. With "none", nothing
+            is taken for a split.
+        label_column: The column or array that holds the labels, where its name does not show it.
+        white_level: The value of white, in images that don't have 8 bits.
+
+    Raises:
+        InputError: The data can't be read, or its split, labels, classes or scale could be read in several ways.
     """
-    splits = _splits(Path(path))
-    chosen = next(splits[name] for name in ("test", "validation", None, "train") if name in splits)
-    (pictures,) = _fit([chosen], model, classes, size)
-    if not (count := len(pictures)):
-        raise InputError(f"There are no images in {path}.")
-    if limit is None:
-        return pictures
-    require_count("limit", limit)
-    return replace(pictures, rows=spaced(limit, count))
+    name, chosen = choosing.for_testing(_splits(Path(path), Reading(split, label_column)), split, Path(path))
+    (pictures,) = _fit([chosen], model, classes, size, white_level)
+    if limit is not None:
+        require_count("limit", limit)
+    return replace(pictures, rows=pictures.rows if limit is None else spaced(limit, len(pictures)), split_name=name)
 
 
 def read_splits(
-    path: PathLike, model: nn.Module | None = None, *, classes: Classes | None = None, size: Size = None
+    path: PathLike,
+    model: nn.Module | None = None,
+    *,
+    classes: Classes | None = None,
+    size: Size = None,
+    split: str | None = None,
+    label_column: str | None = None,
+    white_level: float | None = None,
+    folder: PathLike | None = None,
 ) -> Data:
-    """The images at `path`, in memory, to train on. A tenth is held out for validation, unless it has that split."""
-    splits = _splits(Path(path))
-    if "train" not in splits and None not in splits:
-        raise InputError(f"{path} has no training split, only {' and '.join(map(str, splits))}.")
-    splits = {"train": splits.pop("train" if "train" in splits else None)} | splits
-    fitted = dict(zip(splits, _fit(list(splits.values()), model, classes, size), strict=True))
-    train = fitted["train"]
+    """The images at `path`, to train on. A tenth is held out for validation, unless the data has that split.
+
+    The arguments are those of `read`, but `split` names the training split. Images that would take much memory are
+    kept in a temporary file, in `folder` if one is given.
+    """
+    splits = choosing.for_training(_splits(Path(path), Reading(split, label_column)), split, Path(path))
+    fitted = dict(zip(splits, _fit(list(splits.values()), model, classes, size, white_level), strict=True))
+    train, place = fitted["train"], None if folder is None else Path(folder)
     names = tuple(train.class_names)
     if len(names) < 2:
         raise InputError(f"{path} has only the class {names[0]!r}. Training needs at least two.")
-    whole = train.split()
+    whole = train.split(place)
     data = Data.from_tensors(whole.pixels, whole.labels, names)
     if "validation" in fitted:
-        data = replace(data, train=whole, validation=fitted["validation"].split())
-    test = fitted["test"].split() if "test" in fitted else data.test
+        data = replace(data, train=whole, validation=fitted["validation"].split(place))
+    test = fitted["test"].split(place) if "test" in fitted else data.test
     # Shifts keep the class of any picture, and mirrors may not.
     shift = Augmentation(shift=min(train.shape[1:]) // 14)
     return replace(data, name=printable(path), test=test, augmentation=shift)
 
 
-def classes_in(path: PathLike) -> tuple[str, ...]:
-    """The names of the classes at `path`, in the order that a new network gets them."""
-    return tuple(distinct(list(_splits(Path(path)).values())))
+def classes_in(path: PathLike, *, split: str | None = None, label_column: str | None = None) -> tuple[str, ...]:
+    """The names of the classes at `path`, in the order that a new network gets them. See `read` for the options."""
+    splits = _splits(Path(path), Reading(split, label_column))
+    if split is None and "train" not in choosing.kinds_of(splits):
+        return tuple(distinct([choosing.for_testing(splits, split, Path(path))[1]]))
+    return tuple(distinct(list(choosing.for_training(splits, split, Path(path)).values())))
+
+
+def _read_all(files: folders.Files, framing: Framing) -> Tensor:
+    return torch.stack([files.read(index, framing) for index in range(len(files.paths))])
+
+
+def _files(paths: Sequence[PathLike]) -> folders.Files:
+    if not paths:
+        raise InputError("There are no images.")
+    return folders.Files(list(map(Path, paths)))
+
+
+def read_images(
+    paths: Sequence[PathLike], shape: Sequence[int], crop: float = 1.0, *, white_level: float | None = None
+) -> Tensor:
+    """Read image files as a `uint8` batch of `shape` (channels, height, width), cropped about the centre to fit.
+
+    `crop` is the share of each side that is then kept. `white_level` is the value of white, in files that don't have
+    8 bits.
+    """
+    return _read_all(_files(paths), Framing((shape[0], shape[1], shape[2]), crop, None, white_level))
 
 
 def read_files(
-    paths: Sequence[PathLike], model: nn.Module, *, classes: Classes | None = None, size: Size = None
+    paths: Sequence[PathLike],
+    model: nn.Module,
+    *,
+    classes: Classes | None = None,
+    size: Size = None,
+    white_level: float | None = None,
 ) -> tuple[Tensor, Sequence[str] | None]:
-    """Image files with no labels, as `model` takes them, and the names of its classes."""
-    if isinstance(classes, Mapping):
+    """Image files with no labels, as `model` takes them, and the names of its classes. See `read` for the options."""
+    files = _files(paths)
+    shape, count = sizes.probe(model, sizes.shape_for([files], model, size))
+    names, mapping = names_and_mapping(classes, model, count)
+    if mapping and set(mapping) != set(map(str, range(count))):
         raise InputError("Images without labels need no mapping. List the model's classes in order.")
-    shape, count = sizes.probe(model, sizes.shape_for([folders.Files(list(map(Path, paths)))], model, size))
-    return read_images(paths, shape, sizes.crop_of(model)), Matching.of(model, count, classes).names
+    return _read_all(files, sizes.framing_for(model, shape, white_level)), Matching.of(model, count, names).names
 
 
 def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> Data:
@@ -157,8 +219,8 @@ def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> 
     if (shape := sizes.shape_of(model) or data.shape) != data.shape:
         raise InputError(f"The network takes images of shape {shape}, but {data.name} has {data.shape}.")
     count = sizes.count_classes(model, data.shape)
-    mapping = classes if isinstance(classes, Mapping) else None
-    matching = Matching.of(model, count, None if isinstance(classes, Mapping) else classes)
+    names, mapping = names_and_mapping(classes, model, count)
+    matching = Matching.of(model, count, names)
     if not (matching.names or mapping) and count == len(data.classes):
         return data
     if not (mapping or all(map(matching.knows, data.classes))):

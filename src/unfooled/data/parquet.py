@@ -6,16 +6,23 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from unfooled.data.collection import Collection, Encoded, printable, split_named
+from unfooled.data.choosing import NO_SPLITS, Reading, Splits
+from unfooled.data.collection import MOST_IMAGES, Collection, Encoded, UnlabelledError
+from unfooled.data.columns import LABELS, PATHS, as_label, divided, headed, label_heading, split_column
+from unfooled.data.folders import LEFT_BY_SYSTEMS, is_image, listed_files
+from unfooled.data.names import printable, split_named
 from unfooled.data.pictures import Source
-from unfooled.data.tables import LABELS
-from unfooled.errors import InputError
+from unfooled.errors import InputError, require_count
 
 BATCH = 32
+DEEPEST = 3  # folders, as in a clone's config/test/0000.parquet
+SHARD_NUMBER = re.compile(r"([-_.]?\d+(-of-\d+)?(-[0-9a-f]{16})?)?$")
 
 
 def _open(path: Path) -> Any:
@@ -32,10 +39,8 @@ def _open(path: Path) -> Any:
 class Shards(Encoded):
     """Reading goes forward a few rows at a time, and starts a file anew to go back."""
 
-    def __init__(self, paths: Sequence[Path], counts: Sequence[int], column: str) -> None:
-        super().__init__(
-            [f"{printable(p.name)}, row {row}" for p, n in zip(paths, counts, strict=True) for row in range(n)]
-        )
+    def __init__(self, paths: Sequence[Path], counts: Sequence[int], column: str, names: Sequence[str]) -> None:
+        super().__init__(names)
         self.paths, self.column, self.starts = paths, column, [0, *accumulate(counts)]
         self.opened, self.first, self.cells = (0, 0), 0, list[Any]()
         self.batches: Iterator[Any] = iter(())
@@ -56,39 +61,84 @@ class Shards(Encoded):
         return self.paths[shard].parent / cell["path"]  # as Dataset.to_parquet leaves images that it read from files
 
 
-def _columns(schema: Any, path: Path) -> tuple[str, str, list[str]]:
-    """The column of images, that of labels, and the classes' names if the file has them."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    images = [column.name for column in schema if "binary" in str(column.type)]
-    labels = [name for wanted in LABELS for name in schema.names if name.lower().replace("_", "") == wanted]
-    labels = labels or [name for name, feature in features.items() if "names" in feature]
-    if len(images) != 1 or not labels or (len(labels) > 1 and labels[0].lower().replace("_", "") not in LABELS):
-        raise InputError(f"{path} needs one column of images and one named label. It has: {', '.join(schema.names)}.")
-    return images[0], labels[0], list(map(str, features.get(labels[0], {}).get("names", [])))
+def files_in(folder: Path, depth: int = 0) -> list[Path]:
+    """The Parquet files in `folder` or, if it has none, in the folders below it that hold no images."""
+    files, folders = [], []
+    with os.scandir(folder) as listing:
+        for entry in (each for each in listing if each.name[0] != "." and each.name not in LEFT_BY_SYSTEMS):
+            if entry.name.lower().endswith(".parquet") and entry.is_file():
+                files.append(folder / entry.name)
+            elif depth and is_image(entry.name):
+                return []
+            elif entry.is_dir() and depth < DEEPEST:
+                folders.append(folder / entry.name)
+    return sorted(files) or [file for inner in sorted(folders) for file in files_in(inner, depth + 1)]
 
 
-def _collection(paths: Sequence[Path], optional: bool) -> Collection | None:
-    """None if it is `optional` and has no labels at all, as a test split often has not."""
-    images, column, classes = _columns(_open(paths[0]).schema_arrow, paths[0])
-    values = []
-    for path in paths:
-        if _columns((file := _open(path)).schema_arrow, path) != (images, column, classes):
-            raise InputError(f"{path} has other columns or classes than {paths[0]}.")
-        values.append(file.read([column]).column(0).to_pylist())
-    shards = Shards(paths, list(map(len, values)), images)
-    names = dict(enumerate(classes))
-    labels = [(names.get(value) if classes else value) for shard in values for value in shard]
-    if missing := [name for name, label in zip(shards.names, labels, strict=True) if label in (None, -1)]:
-        if optional and len(missing) == len(labels):
-            return None
-        raise InputError(f"{missing[0]} has no label.")
-    return Collection(shards, list(map(str, labels)), shards.names, classes)
-
-
-def read(paths: Sequence[Path]) -> dict[str | None, Collection]:
-    """Files with names such as `test-00000-of-00002.parquet` make a split."""
+def read(paths: Sequence[Path], root: Path, reading: Reading) -> Splits:
+    """The files `paths` in the folder `root`. A split's name is in theirs, in their folder's, or in a column."""
     groups: dict[str | None, list[Path]] = {}
     for path in paths:
-        groups.setdefault(split_named(re.split(r"[-_.\d]", path.name)[0]) if len(paths) > 1 else None, []).append(path)
-    found = {split: _collection(files, split == "test" and len(groups) > 1) for split, files in groups.items()}
-    return {split: collection for split, collection in found.items() if collection}
+        parts = *path.parent.relative_to(root).parts, SHARD_NUMBER.sub("", path.stem, count=1)
+        groups.setdefault(printable("/".join(filter(None, parts))), []).append(path)
+    if not (reading.finds_splits and any(split_named(name or "") for name in groups)):
+        return read_table(paths, root, reading)
+
+    def whole(files: list[Path]) -> Collection:
+        return read_table(files, root, replace(reading, split=NO_SPLITS))[None]()
+
+    return {name: partial(whole, files) for name, files in groups.items()}
+
+
+def read_table(paths: Sequence[Path], root: Path, reading: Reading) -> Splits:
+    """The files `paths` as one table, whatever their names."""
+    first, schemas = paths[0], [_open(path).schema_arrow for path in paths]
+    features, schema = _features(schemas[0]), schemas[0]
+    for path, other in zip(paths, schemas, strict=True):
+        if other.names != schema.names or _features(other) != features:
+            raise InputError(f"{path} has other columns or classes than {first}.")
+
+    @cache
+    def column(heading: str) -> list[Any]:
+        return [value for path in paths for value in _open(path).read([heading]).column(0).to_pylist()]
+
+    def named(heading: str) -> list[Any]:
+        """A column with its numbers replaced by the classes' names, if the file has them."""
+        names = dict(enumerate(features.get(heading, ())))
+        return [names.get(value) for value in column(heading)] if names else column(heading)
+
+    counts = [_open(path).metadata.num_rows for path in paths]
+    require_count(f"The number of rows in {first}", sum(counts), most=MOST_IMAGES)
+    embedded = [field.name for field in schema if "binary" in str(field.type)]
+    plain = [field.name for field in schema if not field.type.num_fields and field.name not in embedded]
+    if len(features) == 1 and not (reading.label_column or headed(plain, LABELS)):
+        reading = replace(reading, label_column=next(iter(features)))
+    if not reading.label_column and not headed(plain, LABELS) and split_named(first.stem) == "test":
+        raise UnlabelledError(f"{first} has no column of labels. Name one with --label-column.")
+    labels = label_heading(plain, named, reading, first)
+    rows = [
+        f"{printable(path.name)}, row {row}" for path, count in zip(paths, counts, strict=True) for row in range(count)
+    ]
+    if len(columns := (headed(embedded, PATHS) or embedded) if len(embedded) > 1 else embedded) == 1:
+        images: Encoded = Shards(paths, counts, columns[0], names := rows)
+    elif not embedded and (columns := headed(plain, PATHS)):
+        names = [printable(name) for name in column(columns[0])]
+        images = listed_files(names, [first.parent, root], rows.__getitem__)
+    else:
+        raise InputError(f"{first} needs one column of images, or of their paths. It has: {', '.join(schema.names)}.")
+    others = [heading for heading in plain if heading not in (columns[0], labels)]
+    splits = split_column(others, named, first) if reading.finds_splits else None
+    if embedded:  # the files' names would be taken for each image's split
+        splits = splits or [None] * len(rows)
+    return divided(
+        images, list(map(as_label, named(labels))), names, rows.__getitem__, splits, reading, features.get(labels, ())
+    )
+
+
+def _features(schema: Any) -> dict[str, list[str]]:
+    """The names of the classes in each column that has them, as Hugging Face's `datasets` stores them."""
+    try:
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        return {name: list(map(str, each["names"])) for name, each in features.items() if "names" in each}
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
+        raise InputError(f"The Parquet file's description of its columns is damaged: {error}") from error

@@ -30,8 +30,8 @@ def scatter(digits: Split, scraps: int, seed: int) -> Split:
         windows, place = anywhere(field, pieces.shape[1])
         windows[torch.arange(count), *place] = torch.maximum(windows[torch.arange(count), *place], pieces)
 
-    paste(digits.pixels[:, 0])
+    paste(digits.pixels[:][:, 0])
     for _ in range(scraps):
-        windows, place = anywhere(digits.pixels[:, 0], SCRAP)
+        windows, place = anywhere(digits.pixels[:][:, 0], SCRAP)
         paste(windows[torch.randint(count, (count,), generator=generator), *place])
     return Split(field[:, None], digits.labels)

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
 
-from unfooled.data.collection import Images, Shape
-from unfooled.errors import InputError, require_count
+from unfooled.data.collection import Images
+from unfooled.data.pictures import Framing, Shape
+from unfooled.errors import InputError, require_count, require_size
+from unfooled.models.base import LARGEST_SIDE
 from unfooled.prediction import predict
 
-LARGEST_SIDE = 4096
 TRAINING_SIDE, LARGEST_KEPT = 64, 128  # for a new network: the side that images get, unless all have one this small
 Size = int | tuple[int, int] | None
 
@@ -20,8 +22,19 @@ def shape_of(model: object) -> Shape | None:
     return (shape[0], shape[1], shape[2]) if isinstance(shape, tuple | list) and len(shape) == 3 else None
 
 
-def crop_of(model: object) -> float:
-    return crop if isinstance(crop := getattr(model, "crop", None), float) else 1.0
+def framing_for(model: Any, shape: Shape, white_level: float | None = None) -> Framing:
+    """How `model` wants its images cropped and scaled to `shape`: by timm's own transform, if it has a `crop_mode`."""
+    if white_level is not None:
+        require_size("The white level", white_level)
+    crop = crop if isinstance(crop := getattr(model, "crop", None), float) else 1.0
+    if not isinstance(mode := getattr(model, "crop_mode", None), str):
+        return Framing(shape, crop, None, white_level)
+    from timm.data import create_transform
+
+    (prepared,) = (module for module in model.modules() if "crop_mode" in vars(module))
+    mean = prepared.mean * (shape[0] // len(prepared.mean))  # the colour of a border
+    settings = {"interpolation": prepared.interpolation, "crop_pct": crop, "crop_mode": mode, "mean": mean}
+    return Framing(shape, crop, create_transform(shape, **settings, normalize=False), white_level)
 
 
 def shape_for(sources: Iterable[Images], model: nn.Module | None, size: Size) -> Shape:

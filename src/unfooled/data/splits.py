@@ -1,6 +1,7 @@
-"""Labelled images, held whole on one device."""
+"""Labelled images, on one device or on disk."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from unfooled.data.augmentation import Augmentation
 from unfooled.errors import InputError
-from unfooled.inputs import as_labelled, require_classes
-from unfooled.storage import as_floats
+from unfooled.inputs import gathered, require_classes
+from unfooled.storage import Rows, as_floats, selected
 
 
 def to_float(pixels: Tensor) -> Tensor:
@@ -22,28 +23,32 @@ def spaced(count: int, total: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Split:
-    """`pixels` is NCHW, as `uint8` or as floats in [0, 1]. Slicing a split gives a split."""
+    """`pixels` is NCHW, as `uint8` or as floats in [0, 1]. Slicing a split gives a split.
 
-    pixels: Tensor
+    Pixels that were read from files or a Dataset stay on disk if they are many. Slicing `pixels` gives a tensor.
+    """
+
+    pixels: Rows
     labels: Tensor
 
     @property
     def images(self) -> Tensor:
         """The images as floats in [0, 1]."""
-        return to_float(self.pixels)
+        return to_float(self.pixels[:]).to(self.labels.device)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: slice | Tensor) -> "Split":
-        return Split(self.pixels[index], self.labels[index])
+        return Split(selected(self.pixels, index), self.labels[index])
 
     def spread(self, count: int) -> "Split":
         """At most `count` images, evenly spaced: data is often sorted by class."""
         return self[torch.tensor(spaced(count, len(self)), dtype=torch.long)]
 
     def to(self, device: torch.device | str) -> "Split":
-        return Split(self.pixels.to(device), self.labels.to(device))
+        """Pixels that are on disk stay there."""
+        return Split(self.pixels.to(device) if isinstance(self.pixels, Tensor) else self.pixels, self.labels.to(device))
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,14 @@ class Data:
         return replace(self, validation=self.validation[::2], test=self.validation[1::2])
 
     @classmethod
-    def from_tensors(cls, images: Any, labels: Any = None, classes: tuple[str, ...] | None = None) -> "Data":
-        """Your own training images. A fixed, random tenth is held out for validation; the test split is empty."""
-        x, y = as_labelled(images, labels, keep_bytes=True)
+    def from_tensors(
+        cls, images: Any, labels: Any = None, classes: tuple[str, ...] | None = None, *, folder: Path | None = None
+    ) -> "Data":
+        """Your own training images. A fixed, random tenth is held out for validation; the test split is empty.
+
+        A large Dataset is kept in a temporary file, in `folder` if one is given.
+        """
+        x, y = gathered(images, labels, folder)
         if len(x) < 2:
             raise InputError("Training needs at least 2 images: one to learn from and one to validate on.")
         classes = classes or tuple(map(str, range(int(y.max()) + 1)))

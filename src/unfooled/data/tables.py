@@ -2,19 +2,22 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
-from unicodedata import normalize
 
-from unfooled.data.collection import Collection, plain, printable, split_named
-from unfooled.data.folders import Files, is_image
+from unfooled.data.choosing import Reading, Splits
+from unfooled.data.columns import LABELS, PATHS, SPLITS, as_label, divided, headed, label_heading, split_column
+from unfooled.data.folders import SUFFIXES, is_image, listed_files
+from unfooled.data.names import printable
 from unfooled.errors import InputError
 
-PATHS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "imagename", "image", "img")
-LABELS = ("label", "class", "classname", "labelname", "category", "target", "classid", "labelid", "labels")
 SEPARATORS = ",;\t|"
+SPACED = re.compile(
+    rf"^[ \t]*(.+?(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})) +(?=\S)", re.IGNORECASE | re.MULTILINE
+)
 LONGEST_TITLE, LARGEST = 50, 2**28  # rows above the header; bytes
 
 
@@ -33,9 +36,7 @@ def read_text(path: Path) -> str:
 class Layout(NamedTuple):
     separator: str
     header: int  # its line, or the one before the first image if there is none
-    columns: tuple[int, int]  # of the paths and of the labels
-    split: int | None
-    width: int
+    headings: list[str]
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -44,62 +45,78 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     return ((reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row]))
 
 
-def _column(cells: Sequence[str], names: Sequence[str]) -> int | None:
-    keys = [plain(cell).replace(" ", "") for cell in cells]
-    return next((keys.index(name) for name in names if name in keys), None)
-
-
-def _layout(text: str, path: Path) -> Layout:
+def _layout(text: str) -> Layout | None:
     starts = {separator: list(islice(_rows(text[: 2**16], separator), LONGEST_TITLE)) for separator in SEPARATORS}
     rows = sorted((line, separator, cells) for separator, start in starts.items() for line, cells in start)
+    above: dict[str, tuple[int, list[str]]] = {}  # the last row before the first image
     wide = set()
     for line, separator, cells in rows:
-        paths, labels = _column(cells, PATHS), _column(cells, LABELS)
-        if paths is not None and labels is not None:
-            return Layout(separator, line, (paths, labels), _column(cells, ("split", "subset")), len(cells))
         filled = [number for number, cell in enumerate(cells) if cell]
         images = [number for number in filled if is_image(cells[number])]
-        if len(filled) == 2 and len(images) == 1 and separator not in wide:  # two columns need no names
-            return Layout(separator, line - 1, (images[0], sum(filled) - images[0]), None, len(cells))
-        if len(filled) > 2 and images:
-            wide.add(separator)
-    raise InputError(
-        f"{path} needs a column of image paths, headed path, file or image, and one of labels, headed label or class. "
-        f"Its first row is {text.strip().partition(chr(10))[0][:80].strip()!r}."
+        if headed(cells, PATHS) and headed(cells, LABELS):
+            return Layout(separator, line, cells)
+        if len(filled) < 2 or separator in wide:
+            continue
+        if not images:
+            above[separator] = line, cells
+            continue
+        header, headings = above.get(separator, (0, []))
+        if len(headings) == len(cells) and (len(filled) > 2 or headed(headings, SPLITS)):
+            return Layout(separator, header, ["path" if n == images[0] else name for n, name in enumerate(headings)])
+        if len(filled) == 2 and len(images) == 1:  # two columns need no names
+            names = {images[0]: "path", sum(filled) - images[0]: "label"}
+            return Layout(separator, line - 1, [names.get(number, "") for number in range(len(cells))])
+        wide.add(separator)
+    return None
+
+
+def read(path: Path, reading: Reading) -> Splits:
+    """Paths are relative to the file's folder. Without other separators, a space parts a path from its label."""
+    text = read_text(path)
+    try:
+        if (layout := _layout(text)) is None:
+            layout = _layout(text := SPACED.sub("\\1\t", text))
+        if layout is None:
+            raise InputError(
+                f"{path} needs a column of image paths, headed path, file or image, and one of labels, headed label or "
+                f"class. Its first row is {text.strip().partition(chr(10))[0][:80].strip()!r}."
+            )
+        lines, rows = _body(text, layout, path)
+    except csv.Error as error:
+        raise InputError(f"{path} can't be read as CSV: {error}.") from error
+    table = dict(reversed(list(zip(layout.headings, zip(*rows, strict=True), strict=True))))
+    headings = [heading for heading in layout.headings if heading]
+    if repeated := headed([h for h in headings if headings.count(h) > 1], (*PATHS, *LABELS, *SPLITS)):
+        raise InputError(f"{path} has two columns headed {repeated[0]!r}. Rename or remove one.")
+    paths = max(headed(headings, PATHS), key=lambda heading: is_image(table[heading][0]))
+    labels = label_heading(headings, table.__getitem__, reading, path)
+    others = [heading for heading in table if heading not in (paths, labels)]
+    splits = split_column(others, table.__getitem__, path) if reading.finds_splits else None
+    names = list(map(printable, table[paths]))
+    files = listed_files(table[paths], [path.parent], lambda row: f"{path}, line {lines[row]}")
+    return divided(
+        files,
+        list(map(as_label, table[labels])),
+        names,
+        lambda row: f"{path}, line {lines[row]}: {names[row]}",
+        splits,
+        reading,
     )
 
 
-def read(path: Path) -> dict[str | None, Collection]:
-    """Paths are relative to the file's folder. A column headed `split` divides the images into splits."""
-    text = read_text(path)
-    found: dict[str | None, list[tuple[Path, str, str]]] = {}
-    try:
-        layout = _layout(text, path)
-        for line, cells in _rows(text, layout.separator):
-            if line > layout.header:
-                cells += [""] * (layout.width - len(cells))
-                if _column(cells, PATHS) != layout.columns[0]:  # a header that is repeated, as in joined files
-                    split, *entry = _entry(cells, layout, path, line)
-                    found.setdefault(split, []).append(tuple(entry))  # type: ignore[arg-type]
-    except csv.Error as error:
-        raise InputError(f"{path} can't be read as CSV: {error}.") from error
-    if not found:
+def _body(text: str, layout: Layout, path: Path) -> tuple[list[int], list[list[str]]]:
+    """The lines and the cells of the rows below the header, all as wide as it is."""
+    lines, rows, width = [], [], len(layout.headings)
+    for line, cells in _rows(text, layout.separator):
+        repeats_header = not any(map(is_image, cells)) and headed(cells, PATHS) and headed(cells, LABELS)
+        if line > layout.header and not repeats_header:
+            if any(cells[width:]):
+                raise InputError(
+                    f"{path}, line {line} has more cells than the header. "
+                    f"Put a value with {layout.separator!r} in quotes."
+                )
+            lines.append(line)
+            rows.append((cells + [""] * width)[:width])
+    if not rows:
         raise InputError(f"{path} lists no images.")
-    columns = {split: tuple(zip(*rows, strict=True)) for split, rows in found.items()}
-    return {split: Collection(Files(files), labels, names) for split, (files, labels, names) in columns.items()}
-
-
-def _entry(cells: list[str], layout: Layout, path: Path, line: int) -> tuple[str | None, Path, str, str]:
-    place, (name, label) = f"{path}, line {line}", (cells[column] for column in layout.columns)
-    if any(cells[layout.width :]):
-        raise InputError(f"{place} has more cells than the header. Put a value with {layout.separator!r} in quotes.")
-    spellings = name, normalize("NFC", name), normalize("NFD", name)  # macOS writes an accent as a second character
-    files = (path.parent / Path(spelling.replace("\\", "/")).expanduser() for spelling in spellings)
-    if (file := next(filter(Path.is_file, files), None)) is None:
-        raise InputError(f"{place}: there is no file {name!r}. Paths start from the folder of the CSV file.")
-    if not label:
-        raise InputError(f"{place}: {name} has no label.")
-    split = None if layout.split is None else split_named(cells[layout.split])
-    if layout.split is not None and split is None:
-        raise InputError(f"{place}: the split must be train, validation or test, not {cells[layout.split]!r}.")
-    return split, file, label, printable(name)
+    return lines, rows

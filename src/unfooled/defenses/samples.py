@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from unfooled.defenses.median import median
 from unfooled.errors import InputError
-from unfooled.inputs import as_images, as_labelled, require_classes
+from unfooled.inputs import as_images, gathered, require_classes
 from unfooled.prediction import place, predict
 from unfooled.state import derive_seed
 
@@ -17,7 +17,7 @@ def choose_samples(net: nn.Module, images: Any, labels: Any, each: int, seed: in
 
     Only as many images are classified as it takes to find them.
     """
-    pixels, labels = as_labelled(images, labels, keep_bytes=True)
+    pixels, labels = gathered(images, labels)
     classes = predict(net, pixels[:1], seed=0).shape[1]
     require_classes(labels := labels.cpu(), classes)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(derive_seed("samples", seed)))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,23 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unfooled import __version__
 from unfooled.attacks.tuning import tuned
-from unfooled.attacks.view import View
+from unfooled.attacks.view import Passes, Room, View
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.evaluation import self_check, statistics
 from unfooled.evaluation.block import Notes
+from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.checks import check
 from unfooled.evaluation.diagnostics.findings import findings_from
 from unfooled.evaluation.effort import EFFORTS
 from unfooled.evaluation.record import Check, Point, Report
-from unfooled.evaluation.resuming import Folder, Run, model_digest
+from unfooled.evaluation.resuming import VERSION, Folder, Run
 from unfooled.evaluation.work import Work
 from unfooled.files import PathLike, claim_folder
 from unfooled.inputs import gathered, require_classes
-from unfooled.prediction import place
+from unfooled.models.digests import model_digest
+from unfooled.prediction import class_names_of, place
+from unfooled.reachable import reachable_modules
 from unfooled.records import digest
 from unfooled.state import MODAL, borrowed, derive_seed, require_module, seeded
-from unfooled.storage import as_floats, first, pieces
+from unfooled.storage import IN_MEMORY, as_floats, first, pieces
 from unfooled.team import Team
 from unfooled.threats import L1, Threat, require_threat
 
@@ -44,6 +48,7 @@ def audit(
     batch_size: int | None = None,
     time_limit: float | None = None,
     out: PathLike | None = None,
+    overwrite: bool = False,
     keep_modes: bool = False,
     distributed: bool = False,
     progress: bool = False,
@@ -53,11 +58,30 @@ def audit(
 ) -> Report:
     """Find the accuracy of `model` under the strongest change to each image that `threat` allows.
 
-    `images` may be a Dataset or DataLoader, with no `labels`. Given several threats of one norm, the report is about
-    the largest, and its `curve` has them all. After `time_limit` seconds the best figure so far is returned. Given
-    `out`, the images, progress and report are kept in that folder and not in memory; Ctrl-C leaves a partial report
-    there, and the same call resumes. The model is judged in eval mode, unless `keep_modes`, and is left as it was.
-    If `distributed`, every process under `torchrun` makes this call, and they share the images.
+    Args:
+        model: A module from images in [0, 1] to class scores. It is left as it was.
+        images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
+        labels: A class index, or a one-hot row, for each image.
+        threat: One threat, or several of one norm. The report is about the largest, and its `curve` has them all.
+        effort: "quick", "standard" or "thorough".
+        seed: The same seed gives the same result.
+        batch_size: The most images that the model sees at once.
+        time_limit: Seconds after which the best figure so far is returned.
+        out: A folder for the images, the progress and the report. Ctrl-C leaves a partial report there, and the same
+            call resumes.
+        overwrite: Start afresh, and replace the audit that `out` holds.
+        keep_modes: Don't switch the model to eval mode.
+        distributed: Every process under `torchrun` makes this call, and they share the images.
+        progress: Show a progress bar.
+        model_name: What the report calls the model.
+        data_name: What it calls the data.
+        image_names: What it calls each image.
+
+    Returns:
+        The report. Its figure can be relied on only if it is `trusted`.
+
+    Raises:
+        InputError: The input can't be used, or `out` holds something else or another run.
     """
     began = time.monotonic()
     require_module(model)
@@ -74,7 +98,7 @@ def audit(
     checks = [] if keep_modes else [_check_eval_mode(model)]
     with torch.inference_mode(False), borrowed(model, keep_modes=keep_modes):
         with seeded(derive_seed("data", seed), torch.device("cpu")):  # a loader may shuffle
-            x, y = gathered(images, labels, path)
+            x, y = gathered(images, labels, path, in_memory=0 if path else IN_MEMORY)
         if image_names is not None and len(image_names) != len(y):
             raise InputError(f"There are {len(y)} images but {len(image_names)} image_names.")
         sample = place(x[:1], model)
@@ -85,23 +109,24 @@ def audit(
         require_classes(y, answers.shape[1])
         real.batch_size = fast.batch_size
         work = Work(model, real, fast, x, y, sample, threats, level, seed, began + (time_limit or math.inf), team)
-        if path or team.size > 1:
-            settings = {
-                "model": model_digest(model),
-                "data set": digest(chain(map(as_floats, pieces(x)), [y])),
-                "threat": ", ".join(map(repr, threats)),
-                "effort": effort,
-                "seed": str(seed),
-            }
-            _require_agreement(team.gather(settings))
+        settings = {
+            "model": model_digest(model),
+            "data set": digest(chain(map(as_floats, pieces(x)), [y])),
+            "threat": ", ".join(map(repr, threats)),
+            "effort": effort,
+            "seed": str(seed),
+            VERSION: __version__,
+        }
+        _require_agreement(team.gather(settings))
+        writer = _Writer(work, checks, began, settings, time_limit, model_name, data_name, image_names)
         if path:
-            run = Run(settings=settings, answers=answers.nan_to_num(0, 0, 0).tolist(), block_size=work.block_size)
-            work.folder = Folder(path, run, team)
-            if finished := work.folder.finished_report():
-                return finished.to(x.device)
+            run = Run(settings=settings, answers=_answers(work).tolist(), block_size=work.block_size)
+            work.folder = Folder(path, run, team, overwrite=overwrite)
+            finished = work.folder.finished_report(lambda r: work.bears_out(r.rows("examples"), y, r.robust, r.draws))
+            if finished:
+                return finished.model_copy(update=writer.names(len(y))).to(x.device)
             if batch_size is None:
                 real.room.images = work.folder.run.batch_size or real.room.images
-        writer = _Writer(work, checks, began, effort, time_limit, model_name, data_name, image_names)
         try:
             work.run(progress and team.leads)
         except KeyboardInterrupt:
@@ -113,6 +138,17 @@ def audit(
         work.folder.finish(report)
         team.share(None)  # no process goes on before the report is there
     return report.to(x.device)
+
+
+def _answers(work: Work) -> Tensor:
+    """The scores of a few images: clean, within the threat, and with much noise. Zeros, if no seed can fix them."""
+    x, _ = work.spread(4)
+    noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)  # the same on any device
+    points = torch.cat([x, work.threats[0].project(noise, x), torch.lerp(x, noise, 0.3), noise.round()])
+    view = replace(work.real, passes=Passes(), room=Room(4))
+    with probes.without_tf32(x.device):
+        first, second = (probes.seeded_scores(view, points).nan_to_num(0, 0, 0) for _ in range(2))
+    return torch.zeros_like(first) if probes.differ(first, second).any() else first
 
 
 def _ordered(threat: object) -> list[Threat]:
@@ -131,7 +167,7 @@ def _require_agreement(settings: list[dict[str, str]]) -> None:
 
 
 def _check_eval_mode(model: nn.Module) -> Check:
-    training = [module for module in model.modules() if module.training and isinstance(module, MODAL)]
+    training = [module for module in reachable_modules(model) if module.training and isinstance(module, MODAL)]
     layers = " and ".join(sorted({type(module).__name__ for module in training}))
     return check("eval-mode", not training, len(training), layers=layers)
 
@@ -143,11 +179,21 @@ class _Writer:
     work: Work
     first_checks: list[Check]
     began: float
-    effort: str
+    settings: dict[str, str]
     time_limit: float | None
     model_name: str | None
     data_name: str | None
     image_names: Sequence[str] | None
+
+    def names(self, count: int) -> dict[str, Any]:
+        """What a report of the first `count` images calls the model, the data, the classes and the images."""
+        classes = class_names_of(self.work.model)
+        return {
+            "model_name": self.model_name or type(self.work.model).__name__,
+            "data_name": self.data_name,
+            "class_names": classes and list(classes),
+            "image_names": None if self.image_names is None else list(map(str, self.image_names[:count])),
+        }
 
     def report(self, *, interrupted: bool = False) -> Report:
         work, notes = self.work, self.work.notes()
@@ -157,7 +203,6 @@ class _Writer:
                 "The model returns NaN for every clean image. Check its weights, and how it normalises its input."
             )
         clean, robust = found["clean"], found["robust"][:, 0]
-        names = getattr(work.model, "class_names", None)
         points = [Point.of(threat.eps, found["robust"][:, n]) for n, threat in enumerate(work.threats)]
         checks = [*self.first_checks, *work.plan.checks, *self._last_checks(found, notes, interrupted)]
         report = Report(
@@ -165,17 +210,19 @@ class _Writer:
             robust_accuracy=statistics.accuracy(robust),
             interval=statistics.interval(robust),
             complete=notes.complete and not interrupted,
-            findings=findings_from(checks, list(work.plan.views), work.plan.causes, survivors=bool(robust.any())),
+            findings=findings_from(
+                checks, list(work.plan.views), work.plan.causes, survivors=bool(robust.any() and work.threats[0].eps)
+            ),
             checks=checks,
             norm=work.threats[0].norm,  # type: ignore[arg-type]
             radius=work.threats[0].eps,
             curve=[Point.of(0, clean), *reversed(points)],
             stages=notes.stages,
-            model_name=self.model_name or type(work.model).__name__,
-            data_name=self.data_name,
-            class_names=[str(name) for name in names] if isinstance(names, list | tuple) else None,
-            image_names=None if self.image_names is None else list(map(str, self.image_names[: work.done])),
-            effort=self.effort,
+            **self.names(work.done),
+            version=self.settings[VERSION],
+            model_digest=self.settings["model"],
+            data_digest=self.settings["data set"],
+            effort=self.settings["effort"],
             seed=work.seed,
             draws=work.draws,
             forward_passes=notes.forward,
@@ -199,6 +246,6 @@ class _Writer:
         if self.time_limit is not None:
             checks.append(check("within-time-limit", notes.complete, self.time_limit))
         if notes.complete:
-            advice = "" if self.effort == "thorough" else " Run it again with more effort."
+            advice = "" if self.settings["effort"] == "thorough" else " Run it again with more effort."
             checks += self_check.checks_from(notes.self_checks, count, advice=advice)
         return checks

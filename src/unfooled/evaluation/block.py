@@ -120,7 +120,7 @@ class BlockAudit:
         notes.turned_out_random |= not self._score_again(judge, check=not notes.interrupted)
 
     def _search(self, job: Job, log: StageLog, clean_margins: Tensor) -> SelfCheckResult | None:
-        """Run the whole schedule. There is no self-check where no view has a gradient."""
+        """Run the whole schedule. There is no self-check where no view has a gradient, or the plan is brief."""
         plan, result = self.plan, None
 
         def schedulers_for(views: dict[str, View]) -> list[Scheduler]:
@@ -131,6 +131,8 @@ class BlockAudit:
         for number, scheduler in enumerate(schedulers):
             if not (job.judge.broken.all() or job.expired()):
                 scheduler.run(backup=number > 0 and plan.random)
+        if plan.brief:
+            return None
         if plan.black_box and not job.expired():
             black_box.fall_back(job, self.effort, log, decisions_only=plan.decisions_only)
         black_box.polish(job, log, clean_margins)

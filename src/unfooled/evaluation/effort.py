@@ -57,6 +57,10 @@ class Effort:
     queries: int
     before: "Effort | None" = None
 
+    def brief(self) -> "Effort":
+        """The first steps and the first round alone."""
+        return replace(self, rounds=self.rounds[:1], most_restarts=0, before=None)
+
     def sparse(self) -> "Effort":
         """The same effort for L1. Few, large changes make a rugged landscape, where only many restarts pay."""
         return replace(

@@ -20,12 +20,12 @@ from torch import Tensor
 
 from unfooled.errors import InputError
 from unfooled.evaluation import statistics
-from unfooled.files import PathLike, write_atomically
+from unfooled.files import PathLike, replaced_together, write_atomically
 from unfooled.records import Versioned
-from unfooled.storage import Rows, as_floats, open_images, write_images
+from unfooled.storage import Rows, as_floats, open_images, release, write_images
 from unfooled.threats import NORMS, Threat
 
-RECORD, EXAMPLES, RUN = "report.json", "examples.safetensors", "run.json"
+RECORD, EXAMPLES, RUN, PAGE = "report.json", "examples.safetensors", "run.json", "report.html"
 
 
 def _column(dtype: torch.dtype) -> BeforeValidator:
@@ -94,7 +94,7 @@ class Report(Versioned):
     checks: list[Check] = Field(default=[], repr=False)
     norm: Literal["linf", "l2", "l1"]
     radius: float
-    curve: list[Point]
+    curve: list[Point] = Field(min_length=2)
     stages: list[Stage]
     model_name: str
     data_name: str | None = None
@@ -106,6 +106,9 @@ class Report(Versioned):
     forward_passes: int
     backward_passes: int
     seconds: float
+    version: str | None = None  # of unfooled; like the digests, reports from before 0.4.0 have none
+    model_digest: str | None = Field(default=None, repr=False)
+    data_digest: str | None = Field(default=None, repr=False)
     labels: Classes = Field(repr=False)
     clean: Shares = Field(repr=False)
     robust: Shares = Field(repr=False)
@@ -120,6 +123,10 @@ class Report(Versioned):
             len(self.labels)
         }:
             raise ValueError("the per-image lists differ in length")
+        if not len(self.labels):
+            raise ValueError("it has no images")
+        if not abs(self.robust_accuracy - statistics.accuracy(self.robust)) < 1e-4:
+            raise ValueError("its robust accuracy is not that of its images")
         return self
 
     @computed_field  # type: ignore[prop-decorator]
@@ -175,8 +182,15 @@ class Report(Versioned):
             Report.parse((folder / RECORD).read_bytes(), folder / RECORD)
         elif (folder / EXAMPLES).exists() and not (folder / RUN).exists():
             raise InputError(f"{folder / EXAMPLES} belongs to something else. Choose another folder.")
-        write_images(folder / EXAMPLES, {name: self.rows(name) for name in ("images", "examples")})
-        write_atomically(folder / RECORD, self.model_dump_json().encode())
+        self.write(folder)
+
+    def write(self, folder: Path) -> None:
+        """Like `save`, whatever the files were. An earlier report's page goes with that report."""
+        names = [RECORD, EXAMPLES, PAGE] if (folder / RECORD).exists() else [RECORD, EXAMPLES]
+        with replaced_together(folder, names) as staging:
+            write_images(staging / EXAMPLES, {name: self.rows(name) for name in ("images", "examples")})
+            write_atomically(staging / RECORD, self.model_dump_json().encode())
+            release(folder / EXAMPLES)
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:

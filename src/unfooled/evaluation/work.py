@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.attacks.base import block_size
-from unfooled.attacks.view import View
+from unfooled.attacks.judge import Judge
+from unfooled.attacks.view import HALF_ROUNDING, View
+from unfooled.data.splits import spaced
 from unfooled.evaluation.block import BlockAudit, Notes, Outcome
 from unfooled.evaluation.diagnostics.diagnosis import CONTESTED, Diagnosis, Plan
-from unfooled.evaluation.diagnostics.probes import without_tf32
+from unfooled.evaluation.diagnostics.probes import uses_half_precision, without_tf32
+from unfooled.evaluation.diagnostics.setup import CHECKED, check_setup
 from unfooled.evaluation.effort import Effort
 from unfooled.evaluation.record import Stage
 from unfooled.evaluation.resuming import Folder
 from unfooled.evaluation.self_check import sampled_share
+from unfooled.prediction import magnitude
 from unfooled.progress import bar
 from unfooled.state import derive_seed, seeded
 from unfooled.storage import Rows, Shelf, as_floats
@@ -53,7 +57,9 @@ class Work:
         return min(2 * block_size(self.sample), 1000)
 
     def run(self, progress: bool) -> None:
-        if self.folder is None:
+        if self.folder is None and isinstance(self.x, Shelf):
+            self.examples = Shelf.empty(self.x.folder, self.sample)
+        elif self.folder is None:
             self.examples = torch.empty(self.x.shape, dtype=self.sample.dtype)
         elif self.team.leads:
             self.examples = Shelf.empty(self.folder.path, self.sample)
@@ -63,19 +69,47 @@ class Work:
                     self.folder.start_over_as_random()
                 self._attempt(update, random=True)
 
-    def _read(self, block: slice) -> tuple[Tensor, Tensor]:
-        return as_floats(self.x[block]).to(self.sample), self.y[block].to(self.sample.device)
+    def _read(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        return as_floats(self.x[rows]).to(self.sample), self.y[rows].to(self.sample.device)
+
+    def spread(self, count: int) -> tuple[Tensor, Tensor]:
+        """At most `count` images and their labels, from all over the data, which is often sorted by class."""
+        return self._read(torch.tensor(spaced(count, len(self.x))))
+
+    def bears_out(self, examples: Rows, labels: Tensor, right: Tensor, draws: int) -> bool:
+        """Whether the model still gets stored `examples` as `right` as they say: exactly, or within its noise."""
+        fooled, margins = [], []
+        with seeded(derive_seed("stored", self.seed), self.sample.device):
+            for start in range(0, len(labels), self.block_size):
+                x, y = (
+                    examples[start : start + self.block_size].to(self.sample),
+                    labels[start : start + self.block_size],
+                )
+                judge = Judge(self.real, x, y.to(x.device), self.threats[0])
+                share, margin, _ = judge.verdict(x, judge.classes, min(draws, 8))
+                fooled.append(share.cpu())
+                margins.append(margin.cpu())
+            rounding = HALF_ROUNDING if uses_half_precision(self.real, x[:1]) else self.real.rounding
+            rounding *= float(magnitude(self.real.scores(x[:16])).median())
+        changes = 1 - torch.cat(fooled) - right
+        if draws > 1:
+            return abs(float(changes.mean())) <= 4 * (0.25 * (1 / 8 + 1 / draws) / len(labels)) ** 0.5
+        return not ((changes != 0) & (torch.cat(margins).abs() >= rounding)).any()
 
     def _diagnose(self, random: bool) -> BlockAudit:
         with seeded(derive_seed("diagnosis", self.seed), self.sample.device), without_tf32(self.sample.device):
-            pilot = self._read(slice(CONTESTED))
-            plan = Diagnosis(self.model, self.real, self.fast, *pilot, self.threats[0], self.effort).run(random=random)
+            setup = check_setup(self.model, self.real, *self.spread(CHECKED))
+            brief = not all(each.passed for each in setup) and not self.effort.before
+            effort = self.effort.brief() if brief else self.effort
+            diagnosis = Diagnosis(self.model, self.real, self.fast, *self.spread(CONTESTED), self.threats[0], effort)
+            plan = (diagnosis.brief_plan if brief else diagnosis.run)(random=random)
+            plan.checks[:0] = setup
         self.plan, passes = plan, self.real.passes
         stage = Stage(name="diagnosis", passes=passes.total, breaks=0)
         self._notes = [Notes(stages=[stage], forward=passes.forward, backward=passes.backward)]
         interruptible = self.folder is not None and self.team.size == 1
         share = sampled_share(len(self.x), self.effort.resolution)
-        return BlockAudit(self.real, self.fast, plan, self.effort, self.threats, share, interruptible)
+        return BlockAudit(self.real, self.fast, plan, effort, self.threats, share, interruptible)
 
     def _attempt(self, update: Callable[..., None], *, random: bool) -> bool:
         """Go through all the blocks. Return False as soon as one shows the model to be random after all."""
@@ -84,7 +118,7 @@ class Work:
         self.draws, numbers = auditor.draws, range(-(-len(self.x) // self.block_size))
         for start in numbers[:: team.size]:
             turn = numbers[start : start + team.size]
-            outcomes = {number: stored for number in turn if self.folder and (stored := self.folder.load(number))}
+            outcomes = {number: stored for number in turn if (stored := self._stored(number))}
             wanted = [number for number in turn if number not in outcomes]
             fresh = team.gather({n: self._block(auditor, n) for n in wanted[team.rank :: team.size]})
             outcomes |= {number: outcome for each in fresh for number, outcome in each.items()}
@@ -97,6 +131,14 @@ class Work:
             del fresh  # so that the next block does not run with this one's examples still in memory
             update(completed=self.done)
         return True
+
+    def _stored(self, number: int) -> Outcome | None:
+        if not (self.folder and (outcome := self.folder.load(number))):
+            return None
+        found, labels = outcome.tensors, self.y[number * self.block_size :][: self.block_size]
+        if not self.team.lead(lambda: self.bears_out(found["examples"], labels, found["robust"][:, 0], self.draws)):
+            raise self.folder.refusal("model")
+        return outcome
 
     def _block(self, auditor: BlockAudit, number: int) -> Outcome:
         start, device = number * self.block_size, self.sample.device

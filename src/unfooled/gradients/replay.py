@@ -28,7 +28,8 @@ def replayed(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:
     """`model(x)`. If `x` needs a gradient, the model's operations are recorded and then run again from Python."""
     if not x.requires_grad:
         return model(x)
-    with torch._C.DisableTorchFunction(), torch.jit.optimized_execution(False):  # fused kernels would hide them again
+    unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]  # a fused kernel would hide them
+    with torch._C.DisableTorchFunction(), unfused:
         given = x.clone()
         with _Tape() as tape:
             scores = scores_of(model(given), len(x))

@@ -1,5 +1,6 @@
 """What our architectures share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -7,6 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError, require_count
+
+LARGEST_SIDE, MOST_CHANNELS = 4096, 1024
+
+
+def require_shape(shape: Sequence[int]) -> None:
+    """Require the (channels, height, width) of images that a model can be said to take."""
+    if len(shape) != 3:
+        raise InputError(f"shape must be (channels, height, width), not {tuple(shape)}.")
+    require_count("The number of channels", shape[0], most=MOST_CHANNELS)
+    for side in shape[1:]:
+        require_count("Each side of the images", side, most=LARGEST_SIDE)
+    require_count("The number of values in an image", math.prod(shape), most=4 * LARGEST_SIDE**2)
 
 
 class Normalize(nn.Module):
@@ -33,6 +46,7 @@ class Architecture(nn.Module):
         super().__init__()
         if len(shape) != 3 or shape[0] < 1 or min(shape[1:]) < 4:
             raise InputError(f"shape must be (channels, height, width), at least 4 × 4, not {tuple(shape)}.")
+        require_shape(shape)
         require_count("classes", classes, 2)
         for name, size in sizes.items():
             require_count(name, size)

@@ -15,13 +15,32 @@ from unfooled.state import derive_seed, seeded_torch
 ARCHITECTURES: dict[str, type[Architecture]] = {
     kind.name: kind for kind in (CNN, Table1MNIST, Table1CIFAR, ResNet18, RecurrentAttention)
 }
+MOST_WEIGHTS = 300_000_000
 
 
 def build(name: str, *, seed: int = 0, **settings: Any) -> Architecture:
     """A new network with weights drawn from `seed`. `settings` are its class's, such as `shape` and `classes`."""
+    require_buildable(name, **settings)
+    with seeded_torch(derive_seed("weights", seed), torch.device("cpu")):
+        return ARCHITECTURES[name](**settings)
+
+
+def outline(name: str, **settings: Any) -> Architecture:
+    """The network with no memory behind its weights, whatever sizes the `settings` claim."""
     kind = choose("model", name, ARCHITECTURES)
     known = inspect.signature(kind).parameters
     if unknown := [setting for setting in settings if setting not in known]:
         raise InputError(f"The model {name} has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
-    with seeded_torch(derive_seed("weights", seed), torch.device("cpu")):
-        return kind(**settings)
+    try:
+        with torch.device("meta"):
+            return kind(**settings)
+    except (RuntimeError, OverflowError, TypeError) as error:  # sizes that are no numbers, or too large to count
+        raise InputError(f"The model {name} can't be built with {settings}: {str(error).splitlines()[0]}") from error
+
+
+def require_buildable(name: str, **settings: Any) -> None:
+    if (count := sum(weight.numel() for weight in outline(name, **settings).parameters())) > MOST_WEIGHTS:
+        raise InputError(
+            f"That {name} would have {count:,} weights, and the limit is {MOST_WEIGHTS:,}. "
+            "Give a smaller --width or --size."
+        )

@@ -6,17 +6,21 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from unfooled.errors import InputError, require_count, require_size
-from unfooled.models.base import Normalize
+from unfooled.errors import InputError, choose, require_size
+from unfooled.models.base import Normalize, require_shape
 from unfooled.prediction import scores_of
 from unfooled.state import first_weight, require_module
+
+CROP_MODES = "center", "squash", "border"
+INTERPOLATIONS = "nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"
 
 
 class Wrapper(nn.Module):
     """Each argument of `__init__` after `net` is kept as an attribute of the same name, and saved."""
 
     name: ClassVar[str]
-    INHERITED = ("shape", "crop", "class_names", "class_aliases")  # the network's, unless the wrapper has its own
+    # The network's, unless the wrapper has its own.
+    INHERITED = ("shape", "crop", "crop_mode", "interpolation", "class_names", "class_aliases", "weights_used")
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
@@ -41,7 +45,8 @@ class Prepared(Wrapper):
     """Another library's network, made to take images in [0, 1] and return plain scores.
 
     `shape` is the (channels, height, width) that image files are brought to, and `crop` the share of each side
-    that is kept.
+    that is kept. With a `crop_mode` and an `interpolation`, timm's own transform does that. `bgr` is for a network
+    that takes its colours in OpenCV's order; `mean` and `std` are then in that order too.
     """
 
     name = "prepared"
@@ -53,6 +58,9 @@ class Prepared(Wrapper):
         std: Sequence[float] = (1.0,),
         shape: Sequence[int] | None = None,
         crop: float = 1.0,
+        crop_mode: str | None = None,
+        interpolation: str | None = None,
+        bgr: bool = False,
     ) -> None:
         super().__init__(net)
         for spread in std:
@@ -61,11 +69,15 @@ class Prepared(Wrapper):
             raise InputError(f"mean and std are for images in [0, 1], not {mean} and {std}. Divide them by 255.")
         self.mean, self.std = list(mean), list(std)
         if crop != 1:
-            require_size("crop", crop)
-            self.crop = min(crop, 1)
+            require_size("crop", crop, most=4)
+            self.crop = float(crop if crop_mode else min(crop, 1))
+        if crop_mode:
+            self.crop_mode = choose("crop mode", crop_mode, {mode: mode for mode in CROP_MODES})
+            self.interpolation = choose("interpolation", interpolation or "bicubic", {n: n for n in INTERPOLATIONS})
+        if bgr:
+            self.bgr = True  # like the others, it is set only if it is used, and so only then saved
         if shape is not None:
-            for size in shape:
-                require_count("Each size in shape", size)
+            require_shape(shape)
             self.shape = tuple(shape)
         self.normalize = Normalize(mean, std).train(net.training)
         if (weight := first_weight(net)) is not None:
@@ -74,4 +86,4 @@ class Prepared(Wrapper):
     def forward(self, x: Tensor) -> Tensor:
         if not {len(self.mean), len(self.std)} <= {1, x.shape[1]}:
             raise InputError(f"The images have {x.shape[1]} channel(s), so mean and std need 1 value, or one for each.")
-        return scores_of(self.net(self.normalize(x)), len(x))
+        return scores_of(self.net(self.normalize(x.flip(1) if "bgr" in vars(self) else x)), len(x))

@@ -14,6 +14,7 @@ from unfooled.evaluation.statistics import accuracy
 from unfooled.models import RecurrentAttention
 from unfooled.reporting import gallery, wording
 from unfooled.reporting.glimpses import glimpse_paths
+from unfooled.storage import Rows
 from unfooled.threats import Threat
 
 MOST_CLASSES = 30
@@ -61,7 +62,7 @@ def attack_page(
     title: str,
     result: Result,
     threat: Threat,
-    images: Tensor,
+    images: Rows,
     labels: Tensor,
     clean_predictions: Tensor,
     class_names: Sequence[str] | None = None,
@@ -70,7 +71,7 @@ def attack_page(
 ) -> str:
     """`more` adds rows to the page's table."""
     answers = labels, clean_predictions, result.predictions
-    shown = gallery.exhibits(images, result.examples, answers, result.success, class_names, 12, image_names)
+    shown = gallery.exhibits(images, result.example_rows, answers, result.success, class_names, 12, image_names)
     rows = [*wording.attack_rows(result, threat), *more]
     return render("attack.html", title=title, result=result, threat=threat, rows=rows, shown=shown)
 

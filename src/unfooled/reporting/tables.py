@@ -29,8 +29,9 @@ def audit_table(report: Report) -> Group:
         )
         for f in report.findings
     )
-    ruled_out = [Text(f"Self-check: {text}")] if report.trusted and (text := wording.self_check(report)) else []
-    return Group(Text(wording.verdict(report), "bold"), table(wording.audit_rows(report)), *findings, *ruled_out)
+    notes = [Text(f"Self-check: {text}")] if report.trusted and (text := wording.self_check(report)) else []
+    notes += [Text(text, "yellow")] if (text := wording.too_few(report)) else []
+    return Group(Text(wording.verdict(report), "bold"), table(wording.audit_rows(report)), *findings, *notes)
 
 
 def attack_table(result: Result, threat: Threat, more: Iterable[Sequence[str]] = ()) -> Table:

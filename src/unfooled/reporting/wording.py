@@ -11,6 +11,7 @@ from unfooled.threats import L2, Linf, Threat
 from unfooled.tuning import Trial
 
 Rows = list[tuple[str, ...]]
+FEW_IMAGES, FEW_RIGHT = 30, 10
 
 
 def percent(share: float) -> str:
@@ -38,13 +39,30 @@ def allowance(threat: Threat) -> str:
     return f"make changes to pixels, which run from 0 to 1, that add up to {threat.radius:.4g} ({threat})"
 
 
+def has_wrong_setup(report: Report) -> bool:
+    return any(finding.code in ("clean-accuracy", "input-convention") for finding in report.findings)
+
+
 def verdict(report: Report) -> str:
     robust, clean = report.robust_accuracy, report.clean_accuracy
+    if has_wrong_setup(report):
+        return f"Check the set-up: {percent(clean)} accuracy with no attack"
     if robust <= 0.05 * clean or clean == 0:
         return f"Not robust: {percent(robust)} accuracy under attack"
     if not report.trusted:
         return f"In doubt: at most {percent(robust)} accuracy under attack"
     return f"{'Largely' if robust >= 0.8 * clean else 'Partly'} robust: {percent(robust)} accuracy under attack"
+
+
+def too_few(report: Report) -> str:
+    """A warning if the images are too few for the figure to say much about the model, and otherwise nothing."""
+    count, right = len(report.labels), round(float(report.clean.sum()))
+    if count >= FEW_IMAGES and (right >= FEW_RIGHT or not report.trusted):
+        return ""
+    return (
+        f"These are too few images to judge the model by: {count:,}, of which it gets {right:,} right with no attack. "
+        f"On more like them, its robust accuracy could be anywhere from {span(report.interval)}."
+    )
 
 
 def audit_rows(report: Report) -> Rows:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from unfooled import __version__
 from unfooled.errors import InputError, choose, require_count
 from unfooled.files import PathLike, claim_folder, write_atomically
 from unfooled.reporting.studies import Study
@@ -36,9 +37,12 @@ def reproduce(
     chosen, folder, place = choose("study", study, STUDIES), Path(out), pick_device(device)
     scale = scale if isinstance(scale, Scale) else choose("scale", scale, SCALES)
     claim_folder(folder, "reproduce")
-    mark, settings = folder / "steps" / "settings.txt", f"{study}\n{scale!r}\n".encode()
+    mark, settings = folder / "steps" / "settings.txt", f"{study}\n{scale!r}\n{__version__}\n".encode()
     if mark.exists() and mark.read_bytes() != settings:
-        raise InputError(f"{folder} holds another study, or another scale. Choose a new folder, or remove it.")
+        raise InputError(
+            f"{folder} holds another study, another scale or another version of unfooled. Choose a new folder; "
+            f"--networks {folder / 'networks'} reuses what was trained."
+        )
     write_atomically(mark, settings)
     shop = Workshop(folder, Path(networks or folder / "networks"), Path(data_dir) if data_dir else None, place)
     record, pictures = chosen.report(shop, scale, finish(shop, chosen.steps(shop, scale), workers, say))

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from unfooled.studies.workshop import Network, Results, Step, Workshop
+from unfooled.studies.workshop import Network, Results, Step, Workshop, read_columns
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ def tasks_left(shop: Workshop, steps: Sequence[Step], *, progress: bool = False)
         needs = frozenset(n.file for n in step.networks) | {p.name for s in step.after for p in shop.parts(s)}
         for path, part in shop.parts(step).items():
             if path.exists():
+                read_columns(path)  # a damaged one is refused now, and not after hours of other steps
                 continue
             for network in step.networks:
                 if not shop.is_trained(network):

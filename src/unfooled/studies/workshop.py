@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import unfooled as uf
+from unfooled.errors import InputError
 from unfooled.files import write_atomically
 from unfooled.training.resuming import progress_file
 
@@ -58,6 +59,20 @@ class Step:
     divisible: bool = True
     after: Sequence["Step"] = ()
     alone: bool = False
+
+
+def _checksum(columns: Columns) -> str:
+    return hashlib.sha256(json.dumps(columns).encode()).hexdigest()
+
+
+def read_columns(path: Path) -> Columns:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["checksum"] == _checksum(stored["columns"]):
+            return stored["columns"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise InputError(f"{path} is damaged. Remove it, and run the study again to repeat that step.")
 
 
 def right(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
@@ -115,8 +130,10 @@ class Workshop:
         some = self.data(step.networks[0].data).test[part.start : part.stop].to(self.device)
         found = step.measure(*map(self.trained, step.networks), some.images, some.labels)
         columns = {name: c.float().tolist() if isinstance(c, Tensor) else c for name, c in found.items()}
-        write_atomically(path, json.dumps({"step": step.name, "columns": columns}).encode())
+        write_atomically(
+            path, json.dumps({"step": step.name, "columns": columns, "checksum": _checksum(columns)}).encode()
+        )
 
     def result(self, step: Step) -> Columns:
-        stored = [json.loads(path.read_bytes())["columns"] for path in self.parts(step)]
+        stored = [read_columns(path) for path in self.parts(step)]
         return {name: [entry for part in stored for entry in part[name]] for name in stored[0]}

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,7 +73,8 @@ def train(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_channels_last(net.to(device)))
         if not isinstance(data, Data):
-            data = Data.from_tensors(*data) if isinstance(data, tuple) else Data.from_tensors(data)
+            folder = Path(out).parent if out is not None and team.leads else None
+            data = Data.from_tensors(*(data if isinstance(data, tuple) else [data]), folder=folder)
         if not team.leads:
             stack.enter_context(seeded(derive_seed("process", seed, team.rank), device))
         recipe = recipe_for(

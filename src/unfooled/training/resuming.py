@@ -2,19 +2,24 @@
 
 import io
 import time
+import zipfile
 from dataclasses import asdict, is_dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.serialization import config as serialization
 
-from unfooled import feedback
+from unfooled import __version__, feedback
 from unfooled.data import Split
 from unfooled.errors import InputError
 from unfooled.files import PathLike, sweep, write_atomically
-from unfooled.models import Architecture
+from unfooled.models import Normalize
+from unfooled.models.digests import code_digest
 from unfooled.records import digest
+from unfooled.storage import pieces
 from unfooled.training.history import Epoch, History
 from unfooled.training.trainer import Trainer
 from unfooled.weights import read_pickled
@@ -24,6 +29,15 @@ PAUSE = 20.0  # seconds between two saves within an epoch
 
 def progress_file(out: PathLike) -> Path:
     return Path(out).with_name(f"{Path(out).name}.progress")
+
+
+def _intact(path: Path) -> bool:
+    """`torch.save` stores a checksum with each tensor, which `torch.load` does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, ValueError, EOFError):
+        return False
 
 
 class Progress:
@@ -39,11 +53,16 @@ class Progress:
         # Not the first weights: they differ between two runs of a program that does not seed them.
         layout = [(name, tuple(tensor.shape)) for name, tensor in net.state_dict().items()], feedback.rule_of(net)
         self.settings = {
-            "network": digest([], repr((layout, net.settings if isinstance(net, Architecture) else None))),
-            "data set": digest(t for split in (trainer.split, validation) for t in (split.pixels, split.labels)),
+            "network": digest([], repr(layout) + code_digest(net)),
+            "normalisation": digest(t for m in net.modules() if isinstance(m, Normalize) for t in m.buffers()),
+            "data set": digest(
+                t for split in (trainer.split, validation) for t in chain(pieces(split.pixels), [split.labels])
+            ),
             "objective": repr(objective) if is_dataclass(objective) else getattr(objective, "__qualname__", ""),
             **{name.replace("_", " "): repr(value) for name, value in recipe.items()},
             "seed": str(seed),
+            "precision": str(trainer.mixed_precision),
+            "version of unfooled": __version__,
             "number of processes": str(self.team.size),
         }
 
@@ -62,6 +81,10 @@ class Progress:
         sweep(self.path)
         if not self.path.exists():
             return None
+        if not _intact(self.path):
+            raise InputError(
+                f"{self.path} is damaged: it fails its checksum. Remove it, or pass --overwrite, to start afresh."
+            )
         stored = read_pickled(self.path)
         if not (isinstance(stored, dict) and stored.get("format_version") == 1 and "trainer" in stored):
             raise InputError(
@@ -84,7 +107,8 @@ class Progress:
             "best": self.best,
         }
         if self.team.leads:
-            torch.save(stored, buffer := io.BytesIO())
+            with serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+                torch.save(stored, buffer := io.BytesIO())
             write_atomically(self.path, [buffer.getbuffer()])
         self.saved_at = time.monotonic()
 

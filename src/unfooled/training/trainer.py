@@ -61,7 +61,7 @@ class Trainer:
             self.replay = self._fresh_replay()  # `on_epoch` may have changed the network
         batch = self.order[self.step % self.batches]
         rows = batch[self.team.rank :: self.team.size]
-        images = to_float(self.recipe.augmentation(self.split.pixels[rows])).to(self.precision)
+        images = to_float(self.recipe.augmentation(self.split.pixels[rows].to(self.device))).to(self.precision)
         if self.recipe.smoothed:
             images = pick(torch.rand(len(rows), device=self.device) < 0.5, median(images), images)
         self.optimizer.param_groups[0]["lr"] = self.recipe.rate(self.step / self.steps)

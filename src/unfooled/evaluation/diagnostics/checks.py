@@ -33,6 +33,21 @@ CHECKS = {
         "The model was in train mode, where {layers} behave differently. It was judged in eval mode. If it is meant "
         "to be used as it was, pass keep_modes=True.",
     ),
+    "clean-accuracy": CheckType(
+        "clean-accuracy",
+        Remedy.NONE,
+        "Clean accuracy is {value:.0%} on the {count} images checked first, which does not point to a wrong set-up.",
+        "Clean accuracy is only {value:.0%} on the {count} images checked first, and {evidence}. Check that the "
+        "trained weights are loaded (--weights), that the labels are the model's classes (--classes), and that it gets "
+        "its normalisation (--mean, --std) and size (--size).",
+    ),
+    "input-convention": CheckType(
+        "input-convention",
+        Remedy.NONE,
+        "No other usual normalisation, range or order of colours makes the model clearly more accurate.",
+        "The model seems to expect {convention}: with that its clean accuracy is {value:.0%}, and as it is "
+        "{accuracy:.0%}. {advice}",
+    ),
     "deterministic": CheckType(
         "random",
         Remedy.BUILT_IN,

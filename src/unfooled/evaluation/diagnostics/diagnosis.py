@@ -46,6 +46,7 @@ class Plan:
         random: The model's scores vary from run to run.
         decisions_only: The scores show nothing but the decision.
         black_box: The gradients lead nowhere, so attacks without them get their full budget.
+        brief: The set-up seems wrong, so only a short attack is worth its time.
     """
 
     views: dict[str, View] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Plan:
     random: bool = False
     decisions_only: bool = False
     black_box: bool = False
+    brief: bool = False
 
 
 class Diagnosis:
@@ -112,6 +114,12 @@ class Diagnosis:
             views[each.name] = self.candidates[each]
         plan.black_box |= not (faithful or plan.random) and all(each.source is Source.OWN for each in ranked)
         return plan
+
+    def brief_plan(self, *, random: bool = False) -> Plan:
+        """For a model whose set-up seems wrong: its own gradient, if it has one, and no search for its faults."""
+        self._check_randomness(random)
+        own = self._own(GradientProbe.of(self.real, *self.points))
+        return replace(self.plan, brief=True, views={OWN: self._prepared(own)} if own.probe.zero < 1 else {})
 
     def _failed(self) -> set[str]:
         """The failed checks that only a faithful surrogate can make up for."""
@@ -187,7 +195,9 @@ class Diagnosis:
         own = self._own(own_probe)
         recovered = self._surrogate("the traced model", Source.TRACED, traced, exact=True)
         cosine, custom = own_probe.cosine(recovered.probe), surrogates.custom_backward_passes(self.real, self.points[0])
-        differs = cosine < ALIKE - self.real.rounding
+        # Without fixed draws any two gradients differ, so then there must be a cause as well.
+        explained = self.repeatable or bool(traced.causes or custom) or own_probe.zero > 0.5
+        differs = cosine < ALIKE - self.real.rounding and explained
         better = differs and recovered.probe.zero <= 0.5
         self.plan.checks.append(check("traced-gradient", not better, cosine))
         if differs:

@@ -17,7 +17,7 @@ def findings_from(
         checks: Every check that ran.
         views: The names of the views that the audit attacked through.
         causes: What tracing found to hide the gradient, in words.
-        survivors: Whether any image survived. If none did, no better surrogate could lower the figure.
+        survivors: Whether any image survived a radius above 0. If not, no better surrogate could lower the figure.
     """
     tested = [each for each in checks if each.name == "fidelity" and each.view in views]
     enough = any(each.passed for each in tested) or not survivors

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from unfooled.attacks import losses
 from unfooled.attacks.view import View
+from unfooled.prediction import live_classes, magnitude
 from unfooled.state import seeded
 from unfooled.threats import L1, unit
 
@@ -20,7 +21,8 @@ SMALL_STEP = 1e-3  # per pixel, for finite differences
 def differ(first: Tensor, second: Tensor) -> Tensor:
     """Where two runs gave other values than rounding explains. `first` has one row per image."""
     first, second = (values.reshape(len(values), -1).nan_to_num(0, 0, 0) for values in (first, second))
-    return (first - second).abs().amax(1) > (2e-3 if first.is_cuda else 1e-4) * first.abs().max()
+    errors = (first - second).abs() * live_classes(first)
+    return errors.amax(1) > (2e-3 if first.is_cuda else 1e-4) * magnitude(first).max()
 
 
 def are_probabilities(scores: Tensor) -> bool:
@@ -39,7 +41,8 @@ def are_coarse(scores: Tensor) -> bool:
 
 def same_margins(first: Tensor, second: Tensor, rounding: float = 0) -> bool:
     """Whether the scores differ only by one scale, a shift for each image, and the relative error `rounding`."""
-    a, b = (unit((scores - scores.mean(1, keepdim=True)).reshape(1, -1)) for scores in (first, second))
+    live = live_classes(first) & live_classes(second)
+    a, b = (unit((each - each.mean(1, keepdim=True)).reshape(1, -1)) for each in (first[:, live], second[:, live]))
     return bool((a - b).norm() < 1e-2 + rounding)
 
 
@@ -127,6 +130,6 @@ def finite_difference_error(view: View, probe: GradientProbe, x: Tensor, classes
     step = torch.empty_like(x).uniform_(-SMALL_STEP, SMALL_STEP)
     ahead, behind = (losses.lead(seeded_scores(view, point), classes, targets) for point in (x + step, x - step))
     measured, predicted = (ahead - behind) / 2, (probe.gradient.nan_to_num(0, 0, 0) * step).flatten(1).sum(1)
-    rounding = 30 * torch.finfo(torch.float32).eps * probe.scores.nan_to_num(0, 0, 0).abs().amax(1)
+    rounding = 30 * torch.finfo(torch.float32).eps * magnitude(probe.scores)
     error = (measured - predicted).abs() / (measured.abs() + predicted.abs() + rounding)
     return float(error.nan_to_num(0).median())
