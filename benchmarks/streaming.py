@@ -1,12 +1,13 @@
 """The peak memory of commands on many photographs, and the cost of refusing input that is too large.
 
 python benchmarks/streaming.py memory      train and attack on 2,000 and on 20,000 photographs at 224 × 224
-python benchmarks/streaming.py refusals    each under a cap of 2 GB beyond what PyTorch takes
+python benchmarks/streaming.py refusals    the exit status, time and memory of each
+
+Every command runs under a cap of 2 GB beyond what PyTorch itself takes.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -22,22 +23,23 @@ from PIL import Image
 
 import unfooled as uf
 
-# The data segment, and not the address space, since libraries reserve far more of that than they use.
-CAPPED = """
-import re, resource, sys, torch
-used = 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])
-resource.setrlimit(resource.RLIMIT_DATA, (used + 2**31, used + 2**31))
+# The cap is on the data segment, and not the address space, since libraries reserve far more of that than they use.
+PROGRAM = """
+import atexit, re, resource, sys, torch
+def kilobytes(field):
+    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_DATA, [1024 * kilobytes("VmData") + 2**31] * 2)
+atexit.register(lambda: print(kilobytes("VmHWM")))
 from unfooled.cli import main
 main(sys.argv[1:])
 """
 
 
-def run(line: str, program: tuple[str, ...] = ("-m", "unfooled")) -> tuple[int, float, float]:
+def run(line: str) -> tuple[int, float, float]:
     """A command's exit status, seconds, and peak memory in MB."""
-    began, quiet = time.perf_counter(), subprocess.DEVNULL
-    process = subprocess.Popen([sys.executable, *program, *line.split()], stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    return os.waitstatus_to_exitcode(status), time.perf_counter() - began, usage.ru_maxrss / 1024
+    began = time.perf_counter()
+    ended = subprocess.run([sys.executable, "-c", PROGRAM, *line.split()], capture_output=True, check=False)
+    return ended.returncode, time.perf_counter() - began, int(ended.stdout.split()[-1]) / 1024
 
 
 def memory() -> None:
@@ -84,7 +86,7 @@ def refusals() -> None:
     }
     header("input", "exit status", "seconds", "peak, MB")
     for name, line in lines.items():
-        status, seconds, peak = run(line, ("-c", CAPPED))
+        status, seconds, peak = run(line)
         row(name, status, f"{seconds:.1f}", f"{peak:.0f}")
 
 

@@ -66,6 +66,8 @@ def test_demo(run, tmp_path):
     ("line", "message"),
     [
         ("audit NET --data mnist-5k --eps 8", "8/255"),
+        ("audit NET --eps 0.1", "Missing option '--data'"),
+        ("audit --data mnist-5k --eps 0.1", "Missing argument"),
         ("audit NET --data mnist-5k --eps 0,3", "such as 0.3"),
         ("audit NET --data mnist-5k --eps 1/0", "such as 0.3"),
         ("audit NET --data mnist-5k --eps 0.1 --norm l3", "linf, l2, l1"),

@@ -38,8 +38,9 @@ def _column(dtype: torch.dtype) -> BeforeValidator:
     return BeforeValidator(read)
 
 
-Shares = Annotated[Tensor, _column(torch.float32), PlainSerializer(Tensor.tolist)]
-Classes = Annotated[Tensor, _column(torch.int64), PlainSerializer(Tensor.tolist)]
+_AS_LIST = PlainSerializer(lambda tensor: tensor.tolist())
+Shares = Annotated[Tensor, _column(torch.float32), _AS_LIST]
+Classes = Annotated[Tensor, _column(torch.int64), _AS_LIST]
 
 
 class Finding(BaseModel):
