@@ -253,3 +253,11 @@ def test_what_hugging_faces_datasets_writes_is_read(tmp_path):
         columns = {"image": [Image.fromarray(pixels(mark, n)) for n in (0, 1)], "label": [1, 0]}
         datasets.Dataset.from_dict(columns, features).to_parquet(tmp_path / f"data/{name}-00000-of-00001.parquet")
     assert taken(tmp_path) == [TEST, TEST]
+
+
+def test_a_mistyped_split_drops_no_image_and_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    put(tmp_path / "a.png", TEST, 0), put(tmp_path / "b.png", TEST, 1)
+    (path := tmp_path / "list.csv").write_text("path,label,split\na.png,寄底墩盗,test\nb.png,cat,tset\n", "utf-8")
+    with pytest.raises(uf.InputError, match=r"line 3.*'tset'.*--split"):
+        taken(path, ("寄底墩盗", "cat"))
+    assert taken(path, ("寄底墩盗", "cat"), split="none") == [TEST, TEST]

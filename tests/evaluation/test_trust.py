@@ -78,7 +78,7 @@ def test_fidelity_is_the_cosine_between_the_gradients_with_or_without_rounding(c
     x, end, delay = 0.25 + torch.rand(3, 16, 3, 8, 8, device=DEVICE) / 2
     paths = Paths(x, end, delay, torch.zeros(16, dtype=torch.long, device=DEVICE))
     surrogate = model(3 * (cosine * true + math.sqrt(1 - cosine**2) * other))
-    found = gradient_cosine(model(true, levels), surrogate, paths, 0.05, 8, 8, torch.Generator(DEVICE).manual_seed(0))
+    found = gradient_cosine(model(true, levels), surrogate, paths, 0.05, 8, torch.Generator(DEVICE).manual_seed(0))
     assert found.value == pytest.approx(cosine, abs=max(3 * found.error, 0.01))
     assert found.confirmed == (cosine == 1)
 

@@ -79,11 +79,11 @@ def size_of(shape: Sequence[int]) -> str:
 def setup_faults(net: "nn.Module", images: "uf.data.Split", batch_size: int | None = None) -> list[str]:
     """What the audit's check of the clean result finds wrong."""
     from unfooled.attacks.view import View
-    from unfooled.evaluation.diagnostics.setup import CHECKED, check_setup
+    from unfooled.evaluation.diagnostics.setup import check_setup, checked_count
     from unfooled.prediction import place
     from unfooled.state import seeded
 
-    some = images.spread(CHECKED)
+    some = images.spread(checked_count(images.pixels.shape[1:]))
     x = place(some.pixels[:], net)
     with seeded(0, x.device):
         checks = check_setup(net, View.of(net, x, batch_size), x, some.labels.to(x.device))

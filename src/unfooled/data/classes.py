@@ -25,6 +25,8 @@ def read_classes(path: PathLike) -> Classes:
     A Hugging Face `config.json` gives its `id2label`.
     """
     text = read_text(Path(path)).strip()
+    if not text:
+        raise InputError(f"{path} is empty. {REMEDY}")
     if not text.startswith(("{", "[")):
         return [line.strip() for line in text.splitlines() if line.strip()]
     try:

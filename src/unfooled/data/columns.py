@@ -111,6 +111,12 @@ def divided(
             "Put it in one, or take all the images with --split none."
         )
 
+    if reading.split is None and (odd := [split for split in rows if split and not split_named(split)]):
+        raise InputError(
+            f"{places(rows[odd[0]][0])} is in the split {odd[0]!r}, which is not train, validation or test. "
+            "Correct it, or choose a split with --split."
+        )
+
     def collection(own: list[int]) -> Collection:
         if missing := [row for row in own if labels[row] is None]:
             raise (UnlabelledError if len(missing) == len(own) else InputError)(f"{places(missing[0])} has no label.")

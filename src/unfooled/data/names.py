@@ -24,7 +24,7 @@ def plain(name: str) -> str:
 
 def words(name: str) -> list[str]:
     """The runs of letters in `name`, in lower case. A capital after a small letter begins a new one."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).casefold())
 
 
 def split_of_word(word: str) -> str | None:

@@ -27,7 +27,8 @@ def read_text(path: Path) -> str:
 
     if path.stat().st_size > LARGEST:
         raise InputError(f"{path} is larger than {LARGEST >> 20} MB, which is the limit.")
-    text = from_bytes(path.read_bytes(), cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], threshold=1).best()
+    readings = from_bytes(path.read_bytes(), cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], threshold=1)
+    text = next((each for each in readings if each.encoding == "utf_8"), readings.best())  # valid UTF-8 is no accident
     if text is None:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     return str(text)

@@ -15,7 +15,7 @@ from unfooled.data.splits import spaced
 from unfooled.evaluation.block import BlockAudit, Notes, Outcome
 from unfooled.evaluation.diagnostics.diagnosis import CONTESTED, Diagnosis, Plan
 from unfooled.evaluation.diagnostics.probes import uses_half_precision, without_tf32
-from unfooled.evaluation.diagnostics.setup import CHECKED, check_setup
+from unfooled.evaluation.diagnostics.setup import check_setup, checked_count
 from unfooled.evaluation.effort import Effort
 from unfooled.evaluation.record import Stage
 from unfooled.evaluation.resuming import Folder
@@ -98,7 +98,7 @@ class Work:
 
     def _diagnose(self, random: bool) -> BlockAudit:
         with seeded(derive_seed("diagnosis", self.seed), self.sample.device), without_tf32(self.sample.device):
-            setup = check_setup(self.model, self.real, *self.spread(CHECKED))
+            setup = check_setup(self.model, self.real, *self.spread(checked_count(self.x.shape[1:])))
             brief = not all(each.passed for each in setup) and not self.effort.before
             effort = self.effort.brief() if brief else self.effort
             diagnosis = Diagnosis(self.model, self.real, self.fast, *self.spread(CONTESTED), self.threats[0], effort)

@@ -20,6 +20,7 @@ from unfooled.threats import centred
 
 FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much as the best one with 95% of the radius
 LEAST_LIKELY = 0.9  # the estimate less two standard errors must reach this
+MOST_ROUNDS = 8
 LEAST_RESPONSE = 0.9  # the share of the directions along which the real scores must change at all
 
 
@@ -42,19 +43,27 @@ class Cosine:
 
 
 def gradient_cosine(
-    real: View, view: View, paths: Paths, step: float, repeats: int, most_rounds: int, generator: torch.Generator
+    real: View,
+    view: View,
+    paths: Paths,
+    step: float,
+    repeats: int,
+    generator: torch.Generator,
+    *,
+    presumed: bool = False,
 ) -> Cosine:
     """Compare `view`'s gradient with `real`'s changes over `step` in every pixel, at points along `paths`.
 
     A round tries two directions on each path, `repeats` times each. Rounds are added until the cosine is confirmed or
-    refuted, or `most_rounds` are spent.
+    refuted, or `MOST_ROUNDS` are spent. A gradient that is `presumed` right gets two, or one if that looks well.
     """
     rounds = []
-    for number in range(most_rounds):
+    for number in range(2 if presumed else MOST_ROUNDS):
         seeds = range(repeats * number, repeats * (number + 1))
         rounds.append(_changes(real, view, paths, step, seeds, generator))
         cosine = _estimate(torch.cat(rounds, 2))
-        if cosine.confirmed or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
+        enough = cosine.value >= FAITHFUL if presumed else cosine.confirmed
+        if enough or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
             break
     return cosine
 

@@ -42,17 +42,13 @@ class Paths:
 class Jumps:
     """The jumps in a model's margin, as shares of its range along a path, on the paths where they are large.
 
-    `largest` is the largest jump of a path. `isolated` is how far that stands out from the rest of the path. Rounding
-    makes many small jumps, which a gradient can follow on average. A vote or a switch between networks makes a few
-    large ones, of which no gradient knows.
+    `isolated` is how far a path's largest jump stands out from the rest of the path. Rounding makes many small jumps,
+    which a gradient can follow on average. A vote or a switch between networks makes a few large ones, of which no
+    gradient knows. The scores are `continuous` if their steepest rise keeps shrinking with the interval.
     """
 
-    largest: float
+    continuous: bool
     isolated: float
-
-    @property
-    def continuous(self) -> bool:
-        return self.largest < CONTINUOUS
 
     @property
     def hard_decision(self) -> bool:
@@ -82,9 +78,13 @@ def find_jumps(view: View, paths: Paths) -> Jumps:
             sizes.append(float(((high - low).abs() / extent).quantile(0.8)))
         return sizes
 
-    steepest, ordinary = bisect(order[0], 9), bisect(order[3], 6)
-    isolated = steepest[-1] if steepest[-1] > BEYOND_ROUNDING else max(steepest[5] - 8 * ordinary[5], 0)
-    return Jumps(steepest[-1], isolated)
+    steepest = bisect(order[0], 9)
+    continuous = steepest[-1] < max(CONTINUOUS, steepest[5] / 3)  # three halvings leave an eighth of a steady rise
+    if steepest[-1] > BEYOND_ROUNDING:
+        return Jumps(False, steepest[-1])
+    if steepest[5] <= HARD_DECISION:
+        return Jumps(continuous, 0)
+    return Jumps(continuous, max(steepest[5] - 8 * bisect(order[3], 6)[-1], 0))
 
 
 def boundary_agreement(real: View, view: View, paths: Paths) -> float:

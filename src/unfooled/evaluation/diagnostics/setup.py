@@ -1,6 +1,8 @@
 """Checking the clean result: a wrong set-up gives a figure that is right about a model nobody meant to audit."""
 
+import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +15,6 @@ from unfooled.evaluation.record import Check
 from unfooled.evaluation.statistics import paired_test
 from unfooled.models import Architecture, Prepared
 
-CHECKED = 256  # images, spread over the data
 FEWEST_WRONG, SCREENED = 8, 24  # misclassified images that conventions are tried on first
 LEAST_GAIN = 0.03
 
@@ -56,6 +57,11 @@ CONVENTIONS = (
     Convention("BGR images in 0..255", std=(1 / 255,), bgr=True),
     Convention("BGR images in 0..255, less ImageNet's mean", (0.406, 0.457, 0.485), (1 / 255,), bgr=True),
 )
+
+
+def checked_count(shape: Sequence[int]) -> int:
+    """How many images of this shape the check takes from all over the data: 256, or fewer of very large ones."""
+    return max(32, min(256, 2**26 // math.prod(shape)))
 
 
 def check_setup(model: nn.Module, real: View, images: Tensor, labels: Tensor) -> list[Check]:

@@ -86,7 +86,7 @@ class Vetting:
         for step in [*steps, *dict.fromkeys(min(self.wide_step * n, LARGEST_STEP) for n in (1, 4))]:
             repeats = 2 if step == SMALL_STEP else 8  # only steps and random draws make noise to average out
             cosine = gradient_cosine(
-                reference, surrogate.view, self.paths, step, repeats, 2 if presumed else 8, self.generator
+                reference, surrogate.view, self.paths, step, repeats, self.generator, presumed=presumed
             )
             passed = cosine.confirmed or (presumed and not cosine.refuted)
             if passed:
