@@ -45,8 +45,8 @@ CHECKS = {
         "input-convention",
         Remedy.NONE,
         "No other usual normalisation, range or order of colours makes the model clearly more accurate.",
-        "The model seems to expect {convention}: with that its clean accuracy is {value:.0%}, and as it is "
-        "{accuracy:.0%}. {advice}",
+        "The model seems to expect {convention}, or something close: with that its clean accuracy is {value:.0%}, and "
+        "as it is {accuracy:.0%}. {advice}",
     ),
     "deterministic": CheckType(
         "random",
