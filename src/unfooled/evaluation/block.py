@@ -139,9 +139,11 @@ class BlockAudit:
         if schedulers:
             full = 1 if plan.random else len(schedulers)  # a random model's views are costly
             spares = [*schedulers[full:], *schedulers_for(plan.spares)]
-            result = SelfCheck(
-                job, self.effort, log, schedulers[:full], spares, clean_margins, self.checked_share
-            ).run()
+            altered = any(each.name == "same-boundary" and each.passed for each in plan.checks)
+            check = SelfCheck(
+                job, self.effort, log, schedulers[:full], spares, clean_margins, self.checked_share, altered
+            )
+            result = check.run()
             if result.gradients_mislead and not (plan.black_box or job.expired()):
                 black_box.fall_back(job, self.effort, log, decisions_only=plan.decisions_only)
         return result

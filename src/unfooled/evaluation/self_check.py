@@ -84,7 +84,11 @@ def checks_from(results: Sequence[SelfCheckResult], images: int, *, advice: str)
 
 @dataclass(frozen=True)
 class SelfCheck:
-    """`schedulers` get all the check's gradient attacks, and `spares`, whose views seemed weaker, one each."""
+    """`schedulers` get all the check's gradient attacks, and `spares`, whose views seemed weaker, one each.
+
+    `share` is the share of the survivors in a sample. If the model's scores are `altered` after its decision, a lower
+    margin means nothing, and only breaks count against the gradients.
+    """
 
     job: Job
     effort: Effort
@@ -93,6 +97,7 @@ class SelfCheck:
     spares: Sequence[Scheduler]
     clean_margins: Tensor
     share: float
+    altered: bool
 
     def run(self) -> SelfCheckResult:
         judge, result = self.job.judge, SelfCheckResult()
@@ -155,7 +160,7 @@ class SelfCheck:
         """Where gradients work, a short search without them gets nowhere near the `margins` that they reached."""
         judge = self.job.judge
         better = judge.fooled[sample] - fooled > 0.5
-        if judge.draws == 1:
+        if judge.draws == 1 and not self.altered:
             better |= margins - judge.cost[sample] > 0.1 * (self.clean_margins[sample] - margins) + (
                 self.job.slack or 0
             )
