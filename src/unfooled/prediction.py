@@ -92,5 +92,10 @@ def predict(model: nn.Module, images: Any, *, batch_size: int | None = None, see
         if seed is not None:
             stack.enter_context(seeded(derive_seed("model", seed), first.device))
         size = batch_size or default_batch_size(first)
-        batches = (place(x[start : start + size], model) for start in range(0, len(x), size))
-        return torch.cat([run(model, batch, precision_of(model)) for batch in batches])
+        scores = first.new_empty(0)
+        for start in range(0, len(x), size):
+            found = run(model, place(x[start : start + size], model), precision_of(model))
+            if start == 0:  # small parts that were kept until the end would fragment the heap between the batches
+                scores = found.new_empty(len(x), found.shape[1])
+            scores[start : start + size] = found
+        return scores

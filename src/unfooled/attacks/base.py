@@ -144,9 +144,12 @@ class Attack(ABC):
                 view = tuned(view, first, resize=batch_size is None)
                 real.batch_size, real.padded = view.batch_size, view.padded and via is None
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
-            verdicts: list[list[Tensor]] = []
+            # Filled in place: small parts that were kept until the end would fragment the heap between the blocks.
+            kinds = torch.bool, first.dtype, torch.long
+            success, distance, predictions = (torch.empty(len(x), dtype=kind, device=x.device) for kind in kinds)
 
-            def attack(block: Tensor, goals: Tensor) -> Tensor:
+            def attack(rows: slice) -> Tensor:
+                block, goals = as_floats(x[rows]).to(first), classes[rows].to(first.device)
                 judge = Judge(real, block, goals, threat, targeted=targets is not None, smallest=self.smallest)
                 own = (
                     Judge(source, block, goals, threat, targeted=judge.targeted, smallest=self.smallest)
@@ -160,17 +163,16 @@ class Attack(ABC):
                 judge.offer_clean(where(judge.fooled < 0))
                 if not all(map(torch.equal, untouched, (g.get_state() for g in global_generators(first.device)))):
                     judge.rescore()
-                found = judge.broken, threat.measure(judge.examples - block), judge.predictions
-                verdicts.append([tensor.to(x.device) for tensor in found])
+                success[rows], predictions[rows] = judge.broken, judge.predictions
+                distance[rows] = threat.measure(judge.examples - block)
                 update(advance=len(block))
                 return judge.examples.to(x.device)
 
             size = block_size(first) if self.drops else min(block_size(first), view.batch_size)
-            found = (attack(as_floats(x[b]).to(first), classes[b].to(first.device)) for b in _blocks(len(x), size))
+            found = map(attack, _blocks(len(x), size))
             examples = (
                 collected(found, x.folder) if isinstance(x, Shelf) else collected(found, None, in_memory=math.inf)
             )
-        success, distance, predictions = map(torch.cat, zip(*verdicts, strict=True))
         return Result(examples, success, distance, predictions, real.passes)
 
     def accept(self, threat: object) -> Threat:

@@ -37,21 +37,21 @@ def export_png(
             f"PNG export needs grey or RGB examples in the shape of the images, {tuple(clean.shape)}, "
             f"not {tuple(examples.shape)}."
         )
-    paths, distances = [Path(folder, f"{number:05}.png") for number in range(len(clean))], []
+    paths, distances = [Path(folder, f"{number:05}.png") for number in range(len(clean))], list[float]()
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists. Choose another folder, or remove the earlier files.")
 
     def round_all() -> Iterator[Tensor]:
         for origin, example in zip(map(as_floats, pieces(clean)), map(as_floats, pieces(examples)), strict=True):
             pixels = _round(example.to(origin), origin, threat)
-            distances.append(threat.measure(pixels.to(origin) / 255 - origin))
+            distances.extend(threat.measure(pixels.to(origin) / 255 - origin).tolist())
             yield pixels
 
     rounded = collected(round_all(), Path(folder))
     fooled = NoChange()(model, rounded, labels, type(threat)(), targets=targets).success
     for path, image in zip(paths, chain.from_iterable(pieces(rounded)), strict=True):
         write_atomically(path, png(image / 255), durable=False)
-    distance = torch.cat(distances).to(fooled.device)
+    distance = torch.tensor(distances, device=fooled.device)
     return Export(paths, fooled & _fits(distance, threat), distance)
 
 

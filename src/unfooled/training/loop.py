@@ -124,7 +124,7 @@ def _run(
             if stored:
                 stored.save_now_and_then()
             continue
-        if not math.isfinite(loss := float(torch.stack(trainer.losses).mean())):
+        if not math.isfinite(loss := float(trainer.loss_total) / trainer.loss_count):
             net.load_state_dict(best or net.state_dict())
             if stored:
                 stored.remove()

@@ -33,7 +33,8 @@ class Trainer:
         self.step, self.steps = 0, recipe.steps or recipe.epochs * self.batches
         self.optimizer = recipe.build_optimizer(net.parameters())
         self.order: tuple[Tensor, ...] = ()
-        self.losses: list[Tensor] = []  # of this epoch
+        # This epoch's sum and count. A list of small tensors would keep the heap from reusing the batches' memory.
+        self.loss_total, self.loss_count = torch.zeros((), device=self.device), 0
         self.carry: dict[str, Tensor] = {}
         self.replay = self._fresh_replay()
         if team.size > 1:
@@ -56,7 +57,8 @@ class Trainer:
         if self.step % self.batches == 0:
             # Batches of nearly equal size: a last one of a single image would upset batch norm.
             order = self.team.share(torch.randperm(len(self.split), device=self.device).cpu()).to(self.device)
-            self.order, self.losses = order.tensor_split(self.batches), []
+            self.order, self.loss_count = order.tensor_split(self.batches), 0
+            self.loss_total.zero_()
             self.net.train()
             self.replay = self._fresh_replay()  # `on_epoch` may have changed the network
         batch = self.order[self.step % self.batches]
@@ -66,10 +68,11 @@ class Trainer:
             images = pick(torch.rand(len(rows), device=self.device) < 0.5, median(images), images)
         self.optimizer.param_groups[0]["lr"] = self.recipe.rate(self.step / self.steps)
         for loss in self._gradients(images, self.split.labels[rows]):
-            self.losses.append(loss)
             if self.team.size > 1:
                 gradients = [p.grad for p in self.net.parameters() if p.grad is not None]
-                self.team.average([*gradients, *self.statistics, self.losses[-1]], len(rows) / len(batch))
+                self.team.average([*gradients, *self.statistics, loss], len(rows) / len(batch))
+            self.loss_total += loss
+            self.loss_count += 1
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1
@@ -117,7 +120,7 @@ class Trainer:
         return {
             "step": self.step,
             "order": torch.cat(self.order) if self.order else torch.empty(0),
-            "losses": [float(loss) for loss in self.losses],
+            "losses": (float(self.loss_total), self.loss_count),
             "net": self.net.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "average": self.average,
@@ -126,7 +129,8 @@ class Trainer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step, self.order = state["step"], state["order"].to(self.device).tensor_split(self.batches)
-        self.losses = list(torch.tensor(state["losses"], device=self.device))
+        self.loss_total.fill_(state["losses"][0])
+        self.loss_count = state["losses"][1]
         self.net.load_state_dict(state["net"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.average = [tensor.to(self.device) for tensor in state["average"]]
