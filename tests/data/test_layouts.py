@@ -178,6 +178,13 @@ def test_an_unlabelled_test_split_is_named_and_the_training_images_need_asking_f
         assert len(uf.data.read_splits(tmp_path / name).test) == 0
 
 
+def test_a_training_split_alone_needs_asking_for_whatever_its_classes(tmp_path):
+    write(tmp_path, "folders", {"train": TRAIN}, ["car", "train"])
+    with pytest.raises(uf.InputError, match=r"no test or validation split.*--split train"):
+        taken(tmp_path, ("car", "train"))
+    assert taken(tmp_path, ("car", "train"), split="train") == [TRAIN, TRAIN]
+
+
 def test_folders_that_could_be_splits_or_classes_need_a_choice(tmp_path):
     write(tmp_path / "a", "folders", {"train": TRAIN, "holdout": TEST}, ["cat", "dog"])
     put(tmp_path / "b/train/1.png", TEST, 0), put(tmp_path / "b/test tube/1.png", TEST, 1)

@@ -85,7 +85,8 @@ def _unwrapped(folder: Path) -> Path:
         if len(inner) != 1 or any(is_image(file.name) for file in entries(folder)[1]):
             break
         below = _with_images(inner[0])
-        if not (below and (inner[0].name == folder.resolve().name or any(split_named(each.name) for each in below))):
+        holds_splits = not split_named(inner[0].name) and any(split_named(each.name) for each in below)
+        if not (holds_splits or (below and inner[0].name == folder.resolve().name)):
             break
         folder = inner[0]
     return folder
