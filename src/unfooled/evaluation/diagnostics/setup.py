@@ -98,7 +98,8 @@ def _check_conventions(model: nn.Module, real: View, images: Tensor, labels: Ten
     for each in CONVENTIONS:
         if images.shape[1] != 3 and (each.bgr or len(each.mean) == 3):
             continue
-        view = real.showing(Prepared(net, each.mean, each.std, bgr=each.bgr).to(images.device))
+        view = real.showing(prepared := Prepared(net, each.mean, each.std, bgr=each.bgr))
+        prepared.normalize.to(images.device)  # and not the network, which is the caller's
         if _right(view, images[wrong], labels[wrong]).float().mean() < 0.25:
             continue
         other = _right(view, images, labels)
