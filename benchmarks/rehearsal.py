@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.studies import SCALES
+from unfooled.studies.cache import Columns, Network, Step, StudyCache
 from unfooled.studies.reproducing import STUDIES
 from unfooled.studies.schedule import tasks_left
-from unfooled.studies.workshop import Columns, Network, Step, Workshop
 
 
 class Enough(BaseException):
@@ -29,7 +29,7 @@ class Enough(BaseException):
 
 
 @dataclass(frozen=True)
-class Rehearsal(Workshop):
+class Rehearsal(StudyCache):
     steps: int
     passes: int
 

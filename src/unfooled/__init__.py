@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unfooled import attacks, data, defenses, feedback, models, reporting, training
-    from unfooled.checkpoints import load, save
+    from unfooled.defenses.search import defend
     from unfooled.errors import InputError
     from unfooled.evaluation import Report, audit, compare
-    from unfooled.opening import open_model
-    from unfooled.prediction import predict
+    from unfooled.io.checkpoints import load, save
+    from unfooled.io.loading import open_model
+    from unfooled.runtime.prediction import predict
     from unfooled.threats import L1, L2, Linf, Threat
     from unfooled.training import train
-    from unfooled.tuning import defend
 
 __version__ = "0.4.0"
 __all__ = [
@@ -41,14 +41,14 @@ __all__ = [
 
 # Names load on first use: importing PyTorch takes over a second, and `unfooled --help` does not need it.
 _HOMES = {
-    "checkpoints": ("load", "save"),
+    "io.checkpoints": ("load", "save"),
     "errors": ("InputError",),
     "evaluation": ("Report", "audit", "compare"),
-    "opening": ("open_model",),
-    "prediction": ("predict",),
+    "io.loading": ("open_model",),
+    "runtime.prediction": ("predict",),
     "threats": ("L1", "L2", "Linf", "Threat"),
     "training": ("train",),
-    "tuning": ("defend",),
+    "defenses.search": ("defend",),
 }
 
 

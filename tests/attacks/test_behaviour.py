@@ -9,6 +9,7 @@ from torch import nn
 import unfooled as uf
 from unfooled.attacks import APGD, BIM, BPDA, EOT, FGSM, PGD, Boundary, Square
 from unfooled.attacks.apgd import checkpoints
+from unfooled.gradients import losses
 
 THREAT = uf.Linf(0.03)
 
@@ -51,7 +52,7 @@ def test_early_stop_can_be_turned_off(attack):
     net = small_cnn()
     x, y = labelled(net)
     early, full = (attack(steps=60, early_stop=stop)(net, x, y, uf.Linf(0.1)) for stop in (True, False))
-    margins = [uf.attacks.losses.margin(net(result.examples), y).mean() for result in (early, full)]
+    margins = [losses.margin_loss(net(result.examples), y).mean() for result in (early, full)]
     assert early.passes.forward < 60 * len(x) <= full.passes.forward
     assert margins[0] < margins[1]
 

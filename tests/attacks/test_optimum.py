@@ -6,6 +6,7 @@ from helpers import Linear
 
 import unfooled as uf
 from unfooled.attacks import APGD, BIM, FGSM, FMN, PGD, Boundary, CarliniWagner, DeepFool, Square
+from unfooled.gradients import losses
 
 PROBLEMS = [{"shape": (3, 8, 8), "seed": 0}, {"shape": (1, 28, 28), "seed": 1}, {"shape": (3, 32, 32), "seed": 2}]
 
@@ -56,7 +57,7 @@ def test_square_breaks_those_with_room_to_spare(kind, spare):
 def test_carlini_wagner_reaches_its_confidence():
     problem = Linear()
     result = CarliniWagner(confidence=0.5)(problem.model, problem.x, problem.y, uf.L2())
-    assert torch.all(uf.attacks.losses.margin(uf.predict(problem.model, result.examples), problem.y) >= 0.5)
+    assert torch.all(losses.margin_loss(uf.predict(problem.model, result.examples), problem.y) >= 0.5)
     problem.gap += 0.5
     assert (result.distance / problem.distance(uf.L2)).max() < 1.03
 

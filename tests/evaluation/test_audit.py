@@ -9,7 +9,7 @@ from helpers import DEVICE, Lambda, Linear, labelled, norm_of, small_cnn, snapsh
 from torch import nn
 
 import unfooled as uf
-from unfooled.evaluation import effort
+from unfooled.evaluation import schedule
 from unfooled.threats import NORMS
 
 THREAT = uf.Linf(0.01)
@@ -20,7 +20,7 @@ def codes(report):
 
 
 @pytest.mark.parametrize("kind", [uf.Linf, uf.L2, uf.L1])
-@pytest.mark.parametrize("level", effort.EFFORTS)
+@pytest.mark.parametrize("level", schedule.EFFORTS)
 def test_it_finds_the_truth_of_a_linear_model(kind, level):
     problem = Linear(100)
     truth = problem.distance(kind)
@@ -119,7 +119,7 @@ def test_nan_is_never_correct():
         uf.audit(Lambda(lambda x, net: net(x) * torch.nan, net), x, y, THREAT)
 
 
-@pytest.mark.parametrize("level", effort.EFFORTS)
+@pytest.mark.parametrize("level", schedule.EFFORTS)
 def test_a_coin_scores_one_half_at_every_effort(level):
     coin = Lambda(lambda x: torch.randn(len(x), 2, device=x.device))
     report = uf.audit(coin, torch.rand(100, 1, 4, 4, device=DEVICE), [0, 1] * 50, uf.Linf(0.3), effort=level)

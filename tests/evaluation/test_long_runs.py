@@ -12,7 +12,7 @@ from helpers import Lambda, labelled, small_cnn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import unfooled as uf
-from unfooled.storage import Shelf
+from unfooled.runtime.storage import DiskTensor
 
 THREAT = uf.Linf(0.01)
 
@@ -24,7 +24,7 @@ def test_with_a_folder_the_images_stay_on_disk_until_they_are_asked_for(tmp_path
     expected = uf.audit(net, pixels, y, THREAT, effort="quick")
     report = uf.audit(net, DataLoader(TensorDataset(pixels, y), 77), threat=THREAT, effort="quick", out=tmp_path / "a")
     uf.reporting.audit_page(report), uf.compare(report, expected), report.save(tmp_path / "b")
-    assert all(isinstance(report.rows(name), Shelf) for name in ("images", "examples"))
+    assert all(isinstance(report.rows(name), DiskTensor) for name in ("images", "examples"))
     stored = safetensors.torch.load((tmp_path / "b/examples.safetensors").read_bytes())
     copies = copy.deepcopy(report), pickle.loads(pickle.dumps(report))
     shutil.rmtree(tmp_path / "a")

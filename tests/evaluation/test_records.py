@@ -9,7 +9,7 @@ from scipy import stats
 
 import unfooled as uf
 from unfooled.evaluation import statistics
-from unfooled.evaluation.resuming import Folder
+from unfooled.evaluation.store import Folder
 
 THREAT = uf.Linf(0.01)
 

@@ -21,13 +21,13 @@ from torch import nn
 
 import unfooled as uf
 from unfooled.attacks.targeted import Settings
-from unfooled.attacks.view import View
-from unfooled.evaluation import effort
+from unfooled.evaluation import schedule
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, check
 from unfooled.evaluation.diagnostics.fidelity import gradient_cosine
 from unfooled.evaluation.diagnostics.findings import findings_from
 from unfooled.evaluation.diagnostics.paths import Paths
 from unfooled.evaluation.self_check import SelfCheckResult, most_missed
+from unfooled.runtime.view import View
 
 THREAT = uf.Linf(0.2)
 
@@ -183,11 +183,11 @@ def test_the_report_and_its_page_list_every_check_with_what_the_self_check_rules
     assert checks["self-check"].message in page
 
 
-FEEBLE = replace(effort.QUICK, first_steps=Settings(1, 0.01), rounds=(), restarts=(), most_restarts=0)
+FEEBLE = replace(schedule.QUICK, first_steps=Settings(1, 0.01), rounds=(), restarts=(), most_restarts=0)
 
 
 def test_what_the_self_check_finds_in_its_sample_goes_to_every_survivor(monkeypatch):
-    monkeypatch.setitem(effort.EFFORTS, "quick", FEEBLE)
+    monkeypatch.setitem(schedule.EFFORTS, "quick", FEEBLE)
     problem = Linear(200)
     radius = float(problem.distance(uf.L2).quantile(0.6))
     report = uf.audit(problem.model, problem.x, problem.y, uf.L2(radius), effort="quick")
@@ -196,7 +196,7 @@ def test_what_the_self_check_finds_in_its_sample_goes_to_every_survivor(monkeypa
 
 
 def test_a_figure_is_not_trusted_without_a_clean_sample(monkeypatch):
-    monkeypatch.setitem(effort.EFFORTS, "quick", replace(FEEBLE, most_checks=1))
+    monkeypatch.setitem(schedule.EFFORTS, "quick", replace(FEEBLE, most_checks=1))
     net = small_cnn()
     assert "still-breaking" in unresolved(uf.audit(net, *labelled(net, 100), uf.Linf(0.02), effort="quick"))
 

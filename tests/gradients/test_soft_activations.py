@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from unfooled.attacks.targeted import softened
-from unfooled.attacks.view import View
 from unfooled.gradients.replay import replayed
+from unfooled.runtime.view import View
 
 ACTIVATIONS = {
     "relu": F.relu,

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unfooled as uf
-from unfooled.data.scattered import scatter
+from unfooled.data.cluttered_mnist import scatter
 from unfooled.models import RecurrentAttention
 from unfooled.models.retina import Retina
 from unfooled.training import Reinforce

@@ -12,9 +12,9 @@ import unfooled as uf
 from unfooled.cli import main
 from unfooled.reporting.studies import Claim, Study
 from unfooled.studies import SCALES, bio, reproduce
+from unfooled.studies.cache import Network, Step, StudyCache, right
 from unfooled.studies.estimates import Shares
 from unfooled.studies.schedule import finish
-from unfooled.studies.workshop import Network, Step, Workshop, right
 
 FILES = {
     "bio": {f"figure-{name}.svg" for name in ("2a", "2b", "3a", "3b", "3c", "3d")} | {"brightness.svg", "rotation.svg"},
@@ -49,7 +49,7 @@ def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
         return {"right": right(net, x, y), "label": y}
 
     def run(out):
-        shop = Workshop(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"))
+        shop = StudyCache(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"))
         return finish(shop, [Step("one", [network], 40, 1e9, measure)], 1, said.append)["one"]
 
     with pytest.raises(KeyboardInterrupt):
@@ -68,7 +68,7 @@ def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
 
 
 def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(tmp_path):
-    shop = Workshop(tmp_path, tmp_path / "networks", None, torch.device("cpu"))
+    shop = StudyCache(tmp_path, tmp_path / "networks", None, torch.device("cpu"))
     nets = [Network("cnn", "mnist-5k", sizes={"width": 2}, recipe={"steps": 5})]
     first = Step("first", nets, 40, 1e9, labels_and_process)
     second = Step("second", nets, 1, 1e12, partial(total_and_process, shop, first), after=[first])
@@ -81,7 +81,7 @@ def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(t
 
 
 def test_a_step_keeps_its_parts_when_they_come_to_have_another_size(tmp_path):
-    shop = Workshop(tmp_path, tmp_path, None, torch.device("cpu"))
+    shop = StudyCache(tmp_path, tmp_path, None, torch.device("cpu"))
     small = Step("one", [], 100, 1e9, labels_and_process)
     (tmp_path / "steps").mkdir()
     list(shop.parts(small))[1].touch()
@@ -89,7 +89,7 @@ def test_a_step_keeps_its_parts_when_they_come_to_have_another_size(tmp_path):
 
 
 def test_signs_and_the_true_gradient_outlast_an_underflow_of_cross_entropy(digits, tmp_path):
-    shop, network = Workshop(tmp_path, tmp_path, None, torch.device("cpu")), Network("cnn", "mnist-5k", rule="fa")
+    shop, network = StudyCache(tmp_path, tmp_path, None, torch.device("cpu")), Network("cnn", "mnist-5k", rule="fa")
     net, x = shop.untrained(network).eval(), digits.test[:8].images
     y = uf.predict(net, x).argmax(1)
     expected = [uf.feedback.alignment(net, *pair).sign_agreement for pair in zip(x.split(1), y.split(1), strict=True)]

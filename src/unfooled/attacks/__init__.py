@@ -1,7 +1,6 @@
 """Attacks. Each is a value that holds its settings, and is called as `attack(model, images, labels, threat)`."""
 
 from unfooled.attacks import natural
-from unfooled.attacks.adaptive import BPDA, EOT, Function
 from unfooled.attacks.apgd import APGD
 from unfooled.attacks.base import ATTACKS, Attack, Result
 from unfooled.attacks.boundary import Boundary
@@ -12,6 +11,7 @@ from unfooled.attacks.fgsm import BIM, FGSM
 from unfooled.attacks.fmn import FMN
 from unfooled.attacks.pgd import PGD
 from unfooled.attacks.square import Square
+from unfooled.gradients.adaptive import BPDA, EOT, Function
 
 __all__ = [
     "APGD",

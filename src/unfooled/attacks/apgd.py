@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.bounded import Ascent, BoundedAttack
-from unfooled.attacks.loop import Job, Rows, Rule, pick
-from unfooled.threats import L1, unit
+from unfooled.attacks.engine import Job, Rows, Rule, pick
+from unfooled.threats import L1
+from unfooled.threats.geometry import unit
 
 
 @dataclass(frozen=True)

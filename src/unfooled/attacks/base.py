@@ -12,17 +12,18 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks.adaptive import Function
+from unfooled.attacks.engine import Job, where
 from unfooled.attacks.judge import Judge
-from unfooled.attacks.loop import Job, where
-from unfooled.attacks.tuning import tuned
-from unfooled.attacks.view import Passes, View
 from unfooled.errors import InputError, choose, require_count, require_size
-from unfooled.inputs import as_labels, gathered, require_classes
-from unfooled.prediction import place, precision_of
-from unfooled.progress import bar
-from unfooled.state import borrowed, derive_seed, global_generators, seeded_torch
-from unfooled.storage import Rows, Shelf, as_floats, collected
+from unfooled.gradients.adaptive import Function
+from unfooled.runtime.devices import place, precision_of
+from unfooled.runtime.inputs import as_labels, gathered, require_classes
+from unfooled.runtime.modes import borrowed
+from unfooled.runtime.optimizing import optimized
+from unfooled.runtime.progress import bar
+from unfooled.runtime.seeding import derive_seed, global_generators, seeded_torch
+from unfooled.runtime.storage import DiskTensor, Pixels, as_floats, collected
+from unfooled.runtime.view import Passes, View
 from unfooled.threats import L1, L2, Linf, Threat, require_threat
 
 WORTH_TUNING = 64  # passes; fewer don't repay the making of a tuned copy
@@ -37,7 +38,7 @@ class Result:
     last point if the threat has a radius, and the unchanged image if not.
     """
 
-    example_rows: Rows
+    example_rows: Pixels
     success: Tensor
     distance: Tensor
     predictions: Tensor
@@ -141,7 +142,7 @@ class Attack(ABC):
             transfer = via is not None and not any(m is model or isinstance(m, Function) for m in via.modules())
             view = source = real if via is None else real.showing(via, exact=transfer, precision=precision_of(via))
             if len(x) * getattr(self, "steps", 1) >= WORTH_TUNING:
-                view = tuned(view, first, resize=batch_size is None)
+                view = optimized(view, first, resize=batch_size is None)
                 real.batch_size, real.padded = view.batch_size, view.padded and via is None
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
             # Filled in place: small parts that were kept until the end would fragment the heap between the blocks.
@@ -171,7 +172,7 @@ class Attack(ABC):
             size = block_size(first) if self.drops else min(block_size(first), view.batch_size)
             found = map(attack, _blocks(len(x), size))
             examples = (
-                collected(found, x.folder) if isinstance(x, Shelf) else collected(found, None, in_memory=math.inf)
+                collected(found, x.folder) if isinstance(x, DiskTensor) else collected(found, None, in_memory=math.inf)
             )
         return Result(examples, success, distance, predictions, real.passes)
 

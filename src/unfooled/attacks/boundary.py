@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, Rows, SmallestChange, search, tighten, where
-from unfooled.threats import L2, TINY, per_image, unit
+from unfooled.attacks.engine import Job, Rows, SmallestChange, search, tighten, where
+from unfooled.threats import L2
+from unfooled.threats.geometry import TINY, l2_norm, per_image, unit
 
 GRAINS = (1, 2, 4)  # sizes of the noise's blots, in pixels
 ROUND = 48  # steps between two choices of grains
@@ -108,5 +109,5 @@ class Walk(SmallestChange):
         change = (
             torch.addcmul(rows.best, sideways, per_image(rows.side * distance, rows.x)).clamp_(0, 1).sub_(rows.origin)
         )
-        scale = distance * (1 - rows.side.square()) / L2.measure(change).clamp_min_(TINY)
+        scale = distance * (1 - rows.side.square()) / l2_norm(change).clamp_min_(TINY)
         return torch.addcmul(rows.origin, change, per_image(scale, change)).clamp_(0, 1)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, Rows, Rule, search, where
-from unfooled.attacks.view import Loss
+from unfooled.attacks.engine import Job, Rows, Rule, search, where
+from unfooled.gradients import losses
+from unfooled.runtime.view import Loss
 
-LOSSES: dict[str, Loss] = {"ce": losses.log_odds, "margin": losses.margin, "dlr": losses.logit_ratio}
+LOSSES: dict[str, Loss] = {"ce": losses.log_odds, "margin": losses.margin_loss, "dlr": losses.logit_ratio}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class Ascent(BoundedRule):
     def _loss(self, scores: Tensor, classes: Tensor, focused: Tensor) -> Tensor:
         if not focused.any():
             return self.first_loss(scores, classes)
-        return torch.where(focused, losses.margin(scores, classes), self.first_loss(scores, classes))
+        return torch.where(focused, losses.margin_loss(scores, classes), self.first_loss(scores, classes))
 
     def loss(self, rows: Rows) -> tuple[Loss, Tensor, Tensor]:
         return self.job.toward_goal(self._loss), rows.classes, rows.focused

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, Rows, SmallestChange, pick, refine, search, where
-from unfooled.threats import L2, per_image
+from unfooled.attacks.engine import Job, Rows, SmallestChange, pick, refine, search, where
+from unfooled.threats import L2
+from unfooled.threats.geometry import l2_norm, per_image
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class _Penalty(SmallestChange):
         rows.c, rows.high = zero + self.attack.constant, zero + math.inf
         rows.lowest = rows.mark = zero + math.inf
         rows.won = rows.gap < 0
-        rows.estimate = (rows.gap / L2.measure(rows.gradient)).nan_to_num(1e3).clamp(1e-6, 1e3)
+        rows.estimate = (rows.gap / l2_norm(rows.gradient)).nan_to_num(1e3).clamp(1e-6, 1e3)
 
     def finished(self, rows: Rows, step: int) -> Tensor | None:
         if step == 0:

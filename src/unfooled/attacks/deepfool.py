@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, Rows, SmallestChange, lowest, search, tighten
-from unfooled.threats import L2, TINY, Linf, unblocked
+from unfooled.attacks.engine import Job, Rows, SmallestChange, lowest, search, tighten
+from unfooled.gradients import losses
+from unfooled.threats import L2, Linf
+from unfooled.threats.geometry import TINY, unblocked
 
 STEEPER = 2  # how much steeper than any so far an untried class is assumed to be, at most
 SMALL_BATCH = 48  # classes are tried together up to this many rows, since a pass on fewer takes nearly as long
@@ -62,7 +63,7 @@ class _Linearised(SmallestChange):
             ranks = max(1, int((hopeful.sum(0).cumsum(0) <= SMALL_BATCH).sum()))
             row, rank = hopeful[:, :ranks].nonzero().unbind(1)
             x, rival = rows.x[row], ranked[row, done + rank]
-            gradient = self.job.view.gradient(x, losses.lead, rows.classes[row], rival)[1].nan_to_num(0, 0, 0)
+            gradient = self.job.view.gradient(x, losses.targeted_loss, rows.classes[row], rival)[1].nan_to_num(0, 0, 0)
             slope = self.threat.dual(unblocked(x, gradient))
             distance = behind[row, done + rank] / slope.clamp_min(TINY)
             steepest.scatter_reduce_(0, row, slope, "amax")
@@ -77,7 +78,11 @@ class _Linearised(SmallestChange):
         return rows.gap < 0
 
     def advance(self, rows: Rows, step: int) -> Tensor:
-        behind = rows.gap if step or self.job.judge.targeted else -losses.lead(rows.scores, rows.classes, rows.rival)
+        behind = (
+            rows.gap
+            if step or self.job.judge.targeted
+            else -losses.targeted_loss(rows.scores, rows.classes, rows.rival)
+        )
         size = (
             ((behind + 2 * (self.job.slack or 0)) / rows.slope)
             .nan_to_num(0, math.inf)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from unfooled.attacks.base import NoChange
 from unfooled.data.pictures import png, to_bytes
 from unfooled.errors import InputError
-from unfooled.files import PathLike, write_atomically
-from unfooled.inputs import as_rows, gathered
-from unfooled.storage import as_floats, collected, pieces
-from unfooled.threats import Linf, Threat, per_image
+from unfooled.runtime.files import PathLike, write_atomically
+from unfooled.runtime.inputs import as_rows, gathered
+from unfooled.runtime.storage import as_floats, collected, pieces
+from unfooled.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def export_png(
 
     def round_all() -> Iterator[Tensor]:
         for origin, example in zip(map(as_floats, pieces(clean)), map(as_floats, pieces(examples)), strict=True):
-            pixels = _round(example.to(origin), origin, threat)
+            pixels = to_bytes(threat.round(example.to(origin), origin))
             distances.extend(threat.measure(pixels.to(origin) / 255 - origin).tolist())
             yield pixels
 
@@ -52,21 +52,4 @@ def export_png(
     for path, image in zip(paths, chain.from_iterable(pieces(rounded)), strict=True):
         write_atomically(path, png(image / 255), durable=False)
     distance = torch.tensor(distances, device=fooled.device)
-    return Export(paths, fooled & _fits(distance, threat), distance)
-
-
-def _fits(distance: Tensor, threat: Threat) -> Tensor:
-    return distance <= (torch.inf if threat.radius is None else threat.radius * (1 + 1e-6) + 1e-7)
-
-
-def _round(examples: Tensor, clean: Tensor, threat: Threat) -> Tensor:
-    """The nearest 8-bit values, or the next ones toward the clean image where the nearest would leave the threat."""
-    nearest = to_bytes(examples).to(clean) / 255
-    change = nearest - clean
-    if isinstance(threat, Linf):
-        outside = ~_fits(change.abs(), threat)
-    else:
-        outside = (change.abs() > (examples - clean).abs() + 1e-7) & ~per_image(
-            _fits(threat.measure(change), threat), clean
-        ).bool()
-    return to_bytes(nearest - outside * change.sign() / 255)
+    return Export(paths, fooled & threat.allows(distance), distance)

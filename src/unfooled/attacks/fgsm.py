@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from unfooled.attacks import losses
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, where
+from unfooled.attacks.engine import Job, where
+from unfooled.gradients import losses
 
 
 def _last_iterate(job: Job, steps: int, size: float) -> None:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.loop import Job, Rows, SmallestChange, refine, search
-from unfooled.threats import L1, L2, TINY, Linf
+from unfooled.attacks.engine import Job, Rows, SmallestChange, refine, search
+from unfooled.threats import L1, L2, Linf
+from unfooled.threats.geometry import TINY, l1_norm
 
 STEP_SIZES = {"linf": 10.0, "l2": 1.0, "l1": 0.5}
 
@@ -56,9 +57,11 @@ class _Walk(SmallestChange):
         rows.radius = torch.where(rows.gap < 0, torch.minimum(rows.radius * (1 - shrink), rows.cost), outside)
         rows.radius = rows.radius.nan_to_num(0).clamp(0, rows.x[0].numel())
         if isinstance(self.threat, L1):  # a dense step would be almost wholly projected away
-            spread = (L1.measure((rows.x - rows.origin).sign_()) / 1.5).clamp_(1, 64)
+            spread = (l1_norm((rows.x - rows.origin).sign_()) / 1.5).clamp_(1, 64)
             x = self.threat.step(rows.x, gradient, size * rows.radius, spread)
-            return self.threat.project(x, rows.origin, rows.radius)
+            return self.threat.with_radius(rows.radius).project(x, rows.origin)
         size = size * (1 + rows.cost.isinf() * (step / 2))  # hurry to a first break
         x = L2().step(rows.x, gradient, size)
-        return self.threat.project(x.clamp_(0, 1) if isinstance(self.threat, L2) else x, rows.origin, rows.radius)
+        return self.threat.with_radius(rows.radius).project(
+            x.clamp_(0, 1) if isinstance(self.threat, L2) else x, rows.origin
+        )

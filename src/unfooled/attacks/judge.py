@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
-from unfooled.attacks.view import View
+from unfooled.gradients import losses
+from unfooled.runtime.view import View
 from unfooled.threats import Threat
 
 
@@ -43,7 +43,7 @@ class Judge:
 
     def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
         """How far the scores are from the attacker's goal; below 0 it is met. NaN is never a right answer."""
-        margin = losses.margin(scores, classes)
+        margin = losses.margin_loss(scores, classes)
         if self.targeted:
             return margin.nan_to_num(math.inf)
         return margin.neg_().nan_to_num(-math.inf)

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unfooled.attacks.base import Attack, NoChange, Result
-from unfooled.attacks.loop import Job, where
+from unfooled.attacks.engine import Job, where
 from unfooled.errors import InputError, choose, require_size
-from unfooled.inputs import as_labelled
-from unfooled.state import derive_seed, seeded_torch
+from unfooled.runtime.inputs import as_labelled
+from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import L2
 
 Amount = Any  # a number; for a translation also a pair (right, down)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.bounded import Ascent, BoundedAttack
-from unfooled.attacks.loop import Job, Rows, Rule
+from unfooled.attacks.engine import Job, Rows, Rule
 from unfooled.threats import L1, Threat
 
 

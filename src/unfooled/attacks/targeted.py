@@ -13,11 +13,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
-from unfooled.attacks.loop import Job, Rows, Rule, search
-from unfooled.attacks.view import Loss, View
+from unfooled.attacks.engine import Job, Rows, Rule, search
+from unfooled.gradients import losses
 from unfooled.gradients.soft_activations import SoftActivations
-from unfooled.threats import unit
+from unfooled.runtime.view import Loss, View
+from unfooled.threats.geometry import unit
 
 LAST_STEP, LAST_DAMPED_STEP = 0.05, 0.2  # radii
 FEWEST_DAMPED_STEPS = 6
@@ -115,7 +115,7 @@ class _TargetedPGD(Rule):
         self.outside = settings.start == "far"  # the present point lies outside the threat, so it does not count
 
     def loss(self, rows: Rows) -> tuple[Loss, Tensor, Tensor]:
-        return losses.lead, rows.classes, rows.target
+        return losses.targeted_loss, rows.classes, rows.target
 
     def evaluate(self, rows: Rows, step: int) -> None:
         if isinstance(model := self.job.view.model, SoftActivations):
@@ -126,7 +126,7 @@ class _TargetedPGD(Rule):
         if self.outside:
             rows.gap = torch.full_like(rows.gap, math.inf)
             return rows.gap
-        margin = losses.lead(rows.scores, rows.target, rows.classes).to(rows.gap.dtype).nan_to_num(0)
+        margin = losses.targeted_loss(rows.scores, rows.target, rows.classes).to(rows.gap.dtype).nan_to_num(0)
         return torch.where(rows.gap < 0, rows.gap, margin)
 
     def advance(self, rows: Rows, step: int) -> Tensor:
@@ -138,11 +138,15 @@ class _TargetedPGD(Rule):
             gradient = unit(gradient)
             gradient = rows.trend = torch.lerp(gradient, rows.trend, settings.momentum) if step else gradient
         self.outside = self.shrinks and done < SHRINK_SHARE
-        radius = eps * (rows.first_radius / eps) ** (1 - done / SHRINK_SHARE) if self.outside else None
+        threat = (
+            self.threat.with_radius(eps * (rows.first_radius / eps) ** (1 - done / SHRINK_SHARE))
+            if self.outside
+            else self.threat
+        )
         if self.damped:
             x = torch.add(rows.x, self._damped_signs(rows, gradient.sign(), step), alpha=size)
-            return self.threat.project(x, rows.origin, radius)
-        return self.threat.ascend(rows.x, gradient, size, rows.origin, done, radius)
+            return threat.project(x, rows.origin)
+        return threat.ascend(rows.x, gradient, size, rows.origin, done)
 
     @staticmethod
     def _damped_signs(rows: Rows, signs: Tensor, step: int) -> Tensor:

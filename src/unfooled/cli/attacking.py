@@ -11,7 +11,7 @@ import unfooled as uf
 from unfooled.cli import options, sources
 from unfooled.cli.options import BatchSize, DataDir, DataName, Device, Limit, Norm, Seed
 from unfooled.errors import InputError
-from unfooled.files import claim_folder, replaced_together, write_atomically
+from unfooled.runtime.files import claim_folder, replaced_together, write_atomically
 
 NAMES = "fgsm, bim, pgd, apgd, square, deepfool, carlini-wagner, fmn or boundary."
 
@@ -70,7 +70,7 @@ def attack(
     import torch
 
     from unfooled.data.classes import Matching
-    from unfooled.storage import write_images
+    from unfooled.runtime.storage import write_images
 
     length = None if step_size is None else options.number("--step-size", step_size)
     method = options.configured(

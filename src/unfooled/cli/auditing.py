@@ -12,7 +12,7 @@ import typer
 import unfooled as uf
 from unfooled.cli import options, sources
 from unfooled.cli.options import BatchSize, DataDir, DataName, Device, Json, Limit, Norm, Seed
-from unfooled.files import claim_folder, write_atomically
+from unfooled.runtime.files import claim_folder, write_atomically
 
 PER_IMAGE = {"labels", "clean", "robust", "clean_predictions", "predictions", "image_names"}
 
@@ -69,12 +69,12 @@ def audit(
     threats = [options.threat(norm, each) for each in eps]
     if curve and out and len(threats) == 1 and time_limit is None:  # the plot must not take time from the figure
         threats += [threats[0].scaled(share) for share in (0.25, 0.5)]
-    team = sources.team()
+    group = sources.group()
     net = sources.network(model, device, weights, mean, std, bgr, rollouts)
     source = sources.Source(data, data_dir, classes, size, split, label_column, white_level)
     if out:
-        team.lead(lambda: claim_folder(out, "audit"))
-    images, names = source.test(net, limit, out if team.leads else None)
+        group.on_main(lambda: claim_folder(out, "audit"))
+    images, names = source.test(net, limit, out if group.is_main else None)
     began = time.time()
     try:
         report = uf.audit(
@@ -88,17 +88,17 @@ def audit(
             time_limit=time_limit,
             out=out,
             overwrite=overwrite,
-            distributed=team.size > 1,
+            distributed=group.size > 1,
             progress=True,
             model_name=sources.title(model),
             data_name=sources.title(data),
             image_names=names,
         )
     except KeyboardInterrupt:
-        if out and team.leads and (partial := out / "report.json").exists() and partial.stat().st_mtime >= began:
+        if out and group.is_main and (partial := out / "report.json").exists() and partial.stat().st_mtime >= began:
             _present(uf.Report.load(out), net, out, as_json)
         raise
-    if not team.leads:
+    if not group.is_main:
         return
     _present(report, net, out, as_json)
     if least is not None and (report.robust_accuracy < least or not report.trusted):

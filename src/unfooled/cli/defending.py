@@ -10,7 +10,7 @@ from unfooled.cli import options, sources
 from unfooled.errors import InputError
 
 if TYPE_CHECKING:
-    from unfooled.tuning import Trial
+    from unfooled.defenses.search import Trial
 
 DEFENSES = "kernel-vote, median, jpeg, bit-depth or random-resize."
 
@@ -61,7 +61,7 @@ def defend(
 ) -> None:
     """Put a defence around a network, choose its settings, and audit what it gains."""
     from unfooled.errors import choose
-    from unfooled.evaluation.effort import EFFORTS
+    from unfooled.evaluation.schedule import EFFORTS
 
     options.require_free(out, overwrite)
     choose("effort", effort, EFFORTS)

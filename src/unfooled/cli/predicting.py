@@ -8,7 +8,7 @@ import typer
 
 import unfooled as uf
 from unfooled.cli import options, sources
-from unfooled.files import write_atomically
+from unfooled.runtime.files import write_atomically
 
 
 def predict(

@@ -12,15 +12,15 @@ from unfooled.errors import InputError, choose
 if TYPE_CHECKING:
     from torch import nn
 
-    from unfooled.team import Team
+    from unfooled.runtime.processes import ProcessGroup
 
 
-def team() -> "Team":
+def group() -> "ProcessGroup":
     import torch.distributed
 
-    from unfooled.team import Team
+    from unfooled.runtime.processes import ProcessGroup
 
-    return Team(torch.distributed.is_available() and torch.distributed.is_torchelastic_launched())
+    return ProcessGroup(torch.distributed.is_available() and torch.distributed.is_torchelastic_launched())
 
 
 def network(
@@ -33,7 +33,7 @@ def network(
     rollouts: int | None = None,
     **more: Any,
 ) -> "nn.Module":
-    from unfooled.state import pick_device
+    from unfooled.runtime.devices import pick_device
 
     place = pick_device(device)
     net = uf.open_model(
@@ -78,10 +78,10 @@ def size_of(shape: Sequence[int]) -> str:
 
 def setup_faults(net: "nn.Module", images: "uf.data.Split", batch_size: int | None = None) -> list[str]:
     """What the audit's check of the clean result finds wrong."""
-    from unfooled.attacks.view import View
     from unfooled.evaluation.diagnostics.setup import check_setup, checked_count
-    from unfooled.prediction import place
-    from unfooled.state import seeded
+    from unfooled.runtime.devices import place
+    from unfooled.runtime.seeding import seeded
+    from unfooled.runtime.view import View
 
     some = images.spread(checked_count(images.pixels.shape[1:]))
     x = place(some.pixels[:], net)

@@ -7,7 +7,7 @@ import typer
 
 import unfooled as uf
 from unfooled.cli import options
-from unfooled.files import claim_folder
+from unfooled.runtime.files import claim_folder
 
 
 def demo(
@@ -16,7 +16,7 @@ def demo(
     device: options.Device = None,
 ) -> None:
     """See a network that looks robust, and the audit that shows it is not."""
-    from unfooled.state import pick_device
+    from unfooled.runtime.devices import pick_device
     from unfooled.studies.demo import run
 
     device = str(pick_device(device))

@@ -9,7 +9,7 @@ import typer
 import unfooled as uf
 from unfooled.cli import options, sources
 from unfooled.errors import InputError
-from unfooled.files import write_atomically
+from unfooled.runtime.files import write_atomically
 
 MODELS = "cnn, resnet18, table1-mnist, table1-cifar or attention; or one to go on from, as audit takes it."
 OBJECTIVES = "With --eps: pgd (the default), trades, free, free-trades or n-fgsm."
@@ -84,15 +84,15 @@ def train(
 ) -> None:
     """Train a network, and keep the checkpoint that does best on validation images."""
     from unfooled.models.catalogue import require_buildable
-    from unfooled.state import pick_device
+    from unfooled.runtime.devices import pick_device
     from unfooled.training.resuming import progress_file
 
-    team, place, unfinished = sources.team(), pick_device(device), progress_file(out)
+    group, place, unfinished = sources.group(), pick_device(device), progress_file(out)
     options.require_distinct(plot=plot, checkpoint=out, progress=unfinished, model=model, weights=weights, data=data)
     options.require_distinct(out=out, data=data, classes=classes)
-    resuming = team.lead(unfinished.exists) and not overwrite
-    team.lead(lambda: options.require_free(out, overwrite or resuming))
-    team.lead(lambda: options.require_free(plot, overwrite))
+    resuming = group.on_main(unfinished.exists) and not overwrite
+    group.on_main(lambda: options.require_free(out, overwrite or resuming))
+    group.on_main(lambda: options.require_free(plot, overwrite))
     if plot and not rule:
         raise InputError("--plot shows how a feedback rule aligns with the true gradient, so it needs --rule.")
     goal = _objective(objective, norm, eps, steps=attack_steps, replays=replays, beta=beta)
@@ -120,9 +120,9 @@ def train(
         images = source.to_learn_from(net, out.parent)
     if rule is not None:
         uf.feedback.convert(net, rule, seed=seed)
-    if team.leads and resuming:
+    if group.is_main and resuming:
         print(f"Resuming from {unfinished}")
-    if team.leads and overwrite:
+    if group.is_main and overwrite:
         unfinished.unlink(missing_ok=True)
     with warnings.catch_warnings(action="ignore", category=uf.training.CollapseWarning):
         history = uf.train(
@@ -142,10 +142,10 @@ def train(
             seed=seed,
             device=place,
             out=out,
-            distributed=team.size > 1,
+            distributed=group.size > 1,
             on_epoch=_tell,
         )
-    if team.leads:
+    if group.is_main:
         if plot:
             write_atomically(plot, uf.reporting.alignment_plot(history))
         name, held_out = ("Test", images.test) if len(images.test) else ("Validation", images.validation)

@@ -21,8 +21,8 @@ from unfooled.data.columns import as_label
 from unfooled.data.names import split_named, split_of_word, words
 from unfooled.data.pictures import DARKEST_WHITE, Framing, Shape, fitted, scaled, scaled_to_bytes, to_bytes
 from unfooled.errors import InputError
-from unfooled.inputs import as_labels, as_pixels
-from unfooled.storage import Rows, Shelf, pieces
+from unfooled.runtime.inputs import as_labels, as_pixels
+from unfooled.runtime.storage import DiskTensor, Pixels, pieces
 
 ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "img", "x", "data", "arr_0"), "images"),
@@ -117,7 +117,19 @@ def _whole(path: Path, key: str) -> np.ndarray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def _rows(path: Path, key: str) -> Rows:
+class _Member(DiskTensor):
+    """An array inside an archive. It may be compressed, so it can't be mapped."""
+
+    def _read(self, numbers: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(numbers), self.row_bytes), np.uint8)
+        for number, row in zip(numbers.tolist(), rows, strict=True):
+            self.file.seek(self.offset + number * self.row_bytes)
+            if self.file.readinto(row.data) < len(row):
+                raise InputError(f"{self.place} is cut off.")
+        return rows
+
+
+def _rows(path: Path, key: str) -> Pixels:
     member, shape, by_column, dtype = _header(path, key)
     with ExitStack() as closing:
         closing.enter_context(member)
@@ -137,7 +149,7 @@ def _rows(path: Path, key: str) -> Rows:
         if by_column or not dtype.isnative:
             return torch.from_numpy(_whole(path, key).astype(dtype.newbyteorder("="), order="C"))
         closing.pop_all()
-    return Shelf(member, member.tell(), shape, torch.from_numpy(np.empty(0, dtype)).dtype, path)
+    return _Member(member, member.tell(), shape, torch.from_numpy(np.empty(0, dtype)).dtype, path)
 
 
 def _collection(path: Path, keys: dict[str, str]) -> Collection:

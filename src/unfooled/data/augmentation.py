@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unfooled.storage import as_floats
+from unfooled.runtime.storage import as_floats
 
 
 @dataclass(frozen=True)

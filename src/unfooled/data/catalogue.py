@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from unfooled.data import cifar, digits, scattered
+from unfooled.data import cifar, cluttered_mnist, digits
 from unfooled.data.augmentation import Augmentation
 from unfooled.data.splits import Data, Split
 from unfooled.errors import choose
-from unfooled.files import PathLike
+from unfooled.runtime.files import PathLike
 
 DIGITS = tuple("0123456789")
 CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -29,8 +29,8 @@ ENTRIES = {
     "fashion-mnist": Entry(digits.FASHION_MNIST.read, CLOTHES, 5000, Augmentation(shift=1, flip=True)),
     "cifar10": Entry(cifar.read, OBJECTS, 5000, Augmentation(shift=4, flip=True)),
     "mnist-5k": Entry(digits.read_embedded, DIGITS, 500, Augmentation(shift=2)),
-    "mnist-translated": Entry(partial(scattered.read, scraps=0), DIGITS, 5000, Augmentation(shift=4)),
-    "mnist-cluttered": Entry(partial(scattered.read, scraps=4), DIGITS, 5000, Augmentation(shift=4)),
+    "mnist-translated": Entry(partial(cluttered_mnist.read, scraps=0), DIGITS, 5000, Augmentation(shift=4)),
+    "mnist-cluttered": Entry(partial(cluttered_mnist.read, scraps=4), DIGITS, 5000, Augmentation(shift=4)),
 }
 NAMES = tuple(ENTRIES)
 

@@ -11,7 +11,7 @@ import torch
 
 from unfooled.data.download import damaged, download, verified
 from unfooled.data.splits import Split
-from unfooled.files import write_atomically
+from unfooled.runtime.files import write_atomically
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"

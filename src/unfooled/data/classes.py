@@ -10,8 +10,8 @@ from unfooled.data.collection import Collection
 from unfooled.data.names import exact, plain
 from unfooled.data.tables import read_text
 from unfooled.errors import InputError
-from unfooled.files import PathLike
-from unfooled.prediction import class_names_of
+from unfooled.runtime.files import PathLike
+from unfooled.runtime.prediction import class_names_of
 
 Classes = Sequence[str] | Mapping[str, int | str]
 REMEDY = (

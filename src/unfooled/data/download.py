@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from unfooled.errors import InputError
-from unfooled.progress import bar
+from unfooled.runtime.progress import bar
 
 
 class _Meter:

@@ -11,7 +11,7 @@ from unfooled.data.collection import Collection, Encoded, UnlabelledError
 from unfooled.data.columns import divided
 from unfooled.data.names import plain, printable, split_named
 from unfooled.errors import InputError
-from unfooled.files import MARK
+from unfooled.runtime.files import MARK
 
 # With those that can't be read, such as a camera's own, so that they are refused by name and not silently left out.
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"}

@@ -18,9 +18,9 @@ from unfooled.data.pictures import Framing, Shape
 from unfooled.data.sizes import Size
 from unfooled.data.splits import Data, Split, spaced
 from unfooled.errors import InputError, require_count
-from unfooled.files import PathLike
-from unfooled.inputs import gathered
-from unfooled.prediction import class_names_of
+from unfooled.runtime.files import PathLike
+from unfooled.runtime.inputs import gathered
+from unfooled.runtime.prediction import class_names_of
 
 
 def _splits(path: Path, reading: Reading) -> Splits:

@@ -14,8 +14,8 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from unfooled.errors import InputError
-from unfooled.files import PathLike
-from unfooled.inputs import ROUNDING
+from unfooled.runtime.files import PathLike
+from unfooled.runtime.inputs import ROUNDING
 
 FORMATS = (
     "JPEG",

@@ -11,7 +11,7 @@ from unfooled.data.collection import Images
 from unfooled.data.pictures import Framing, Shape
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.models.base import LARGEST_SIDE
-from unfooled.prediction import predict
+from unfooled.runtime.prediction import predict
 
 TRAINING_SIDE, LARGEST_KEPT = 64, 128  # for a new network: the side that images get, unless all have one this small
 Size = int | tuple[int, int] | None

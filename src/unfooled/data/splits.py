@@ -9,8 +9,8 @@ from torch import Tensor
 
 from unfooled.data.augmentation import Augmentation
 from unfooled.errors import InputError
-from unfooled.inputs import gathered, require_classes
-from unfooled.storage import Rows, as_floats, selected
+from unfooled.runtime.inputs import gathered, require_classes
+from unfooled.runtime.storage import Pixels, as_floats, selected
 
 
 def to_float(pixels: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Split:
     Pixels that were read from files or a Dataset stay on disk if they are many. Slicing `pixels` gives a tensor.
     """
 
-    pixels: Rows
+    pixels: Pixels
     labels: Tensor
 
     @property

@@ -15,7 +15,7 @@ from unfooled.defenses.median import median, require_window
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.models import Wrapper
-from unfooled.prediction import scores_of
+from unfooled.runtime.prediction import scores_of
 
 
 class Filtered(Wrapper, ABC):

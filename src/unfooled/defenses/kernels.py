@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from unfooled.attacks.tuning import shell, tuned
-from unfooled.attacks.view import View
 from unfooled.errors import InputError, choose, require_count, require_size
-from unfooled.graphs import Replay, is_known
-from unfooled.prediction import predict
-from unfooled.threats import L1, per_image
+from unfooled.runtime.cuda_graphs import CudaGraph
+from unfooled.runtime.optimizing import optimized, shallow_copy
+from unfooled.runtime.prediction import predict
+from unfooled.runtime.view import View
+from unfooled.threats import L1
+from unfooled.threats.geometry import per_image
 
 Matrices = dict[str, Tensor]  # for each layer, V Vᵀ + e of each image
 
@@ -63,7 +64,7 @@ def stages(net: nn.Module, images: Any) -> list[str]:
         if is_map and (found or output.shape[1] != images.shape[1]):  # what comes before is still an image
             found.setdefault(name, module)
 
-    copy = shell(net, {})
+    copy = shallow_copy(net, {})
     with ExitStack() as hooks:
         for name, module in list(copy.named_modules())[1:]:
             if not isinstance(module, torch.jit.ScriptModule):
@@ -90,7 +91,7 @@ class Matcher:
         self.settings = settings
         self._visit: Callable[[str, Tensor], None] | None = None
         self._ahead: set[str] = set()
-        copy = shell(net, {}).eval()
+        copy = shallow_copy(net, {}).eval()
         for module in copy.modules():  # autograd refuses tensors that were made in inference mode
             stores: tuple[dict[str, Any], ...] = module._parameters, module._buffers
             for store in stores:
@@ -98,8 +99,8 @@ class Matcher:
         layers = {name: m for name, m in copy.named_modules() if name and not isinstance(m, torch.jit.ScriptModule)}
         for name in settings.layers:
             choose("layer", name, layers).register_forward_hook(partial(self._reached, name))
-        self.view = tuned(View.of(copy, sample, None), sample)
-        self.replay = Replay() if sample.is_cuda and is_known(net) else None
+        self.view = optimized(View.of(copy, sample, None), sample)
+        self.graph = CudaGraph(net) if sample.is_cuda else None
 
     def _reached(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         if self._visit is None or name not in self._ahead:  # a module that runs twice counts the first time
@@ -152,7 +153,7 @@ class Matcher:
     def transform(self, origin: Tensor, noise: Tensor, targets: Matrices) -> Tensor:
         """RMSprop on one batch, from `origin` plus `noise`, which is in [-1, 1], toward `targets`."""
         columns, count = (origin, noise, *(targets[name] for name in self.settings.layers)), len(origin)
-        if self.replay is None:
+        if self.graph is None:
             return self._transform(*columns)
         unit = max(32, 2 ** count.bit_length() // 4)  # few sizes: each needs cuDNN's plans, and a graph
         size = max(count, min(-(-count // unit) * unit, self.view.batch_size))
@@ -160,7 +161,7 @@ class Matcher:
         padded = [column[rows] for column in columns]
         if 2 * size > self.view.batch_size:  # a graph would gain little, and hold much memory
             return self._transform(*padded)[:count]
-        return self.replay(self._transform, *padded)[:count].clone()
+        return self.graph(self._transform, *padded)[:count].clone()
 
     def _transform(self, origin: Tensor, noise: Tensor, *matrices: Tensor) -> Tensor:
         settings, targets = self.settings, dict(zip(self.settings.layers, matrices, strict=True))

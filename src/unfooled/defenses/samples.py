@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from unfooled.defenses.median import median
 from unfooled.errors import InputError
-from unfooled.inputs import as_images, gathered, require_classes
-from unfooled.prediction import place, predict
-from unfooled.state import derive_seed
+from unfooled.runtime.devices import place
+from unfooled.runtime.inputs import as_images, gathered, require_classes
+from unfooled.runtime.prediction import predict
+from unfooled.runtime.seeding import derive_seed
 
 
 def choose_samples(net: nn.Module, images: Any, labels: Any, each: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -10,17 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from unfooled.attacks.view import View
 from unfooled.defenses import counting
 from unfooled.defenses.kernels import Matcher, Matrices, Transformation, layer_names, stages
 from unfooled.defenses.median import median
 from unfooled.defenses.samples import choose_samples
 from unfooled.errors import InputError, require_count
-from unfooled.inputs import as_images
 from unfooled.models import Wrapper
-from unfooled.prediction import place, scores_of
-from unfooled.state import derive_seed, seeded_torch
-from unfooled.threats import centred
+from unfooled.runtime.devices import place
+from unfooled.runtime.inputs import as_images
+from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.seeding import derive_seed, seeded_torch
+from unfooled.runtime.view import View
+from unfooled.threats.geometry import uniform_noise
 
 MOST_KEPT = 2**29  # bytes of the samples' kernel matrices; beyond it they are computed when they are needed
 MOST_DRAWN = 2**24  # values of noise at a time
@@ -151,7 +152,7 @@ class KernelVote(Wrapper):
         """Fresh draws for the images `x`, from PyTorch's global generator."""
         counts = self.sample_labels.bincount()
         within = torch.randint(2**31, (len(x), self.classes), device=x.device) % counts
-        noise = centred(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
+        noise = uniform_noise(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
         return Draws(counts.cumsum(0) - counts + within, noise)
 
     def _smoothed(self, x: Tensor) -> Tensor:
@@ -220,7 +221,7 @@ class KernelVote(Wrapper):
         with _private(x.device):
             smooth, goals = self._smoothed(x), self._smoothed(samples)
             self._prepare()
-            moved = self._matcher.transform(smooth, centred(smooth), self._matcher.matrices(goals))
+            moved = self._matcher.transform(smooth, uniform_noise(smooth), self._matcher.matrices(goals))
             return moved, self._matcher.losses(smooth, goals)
 
     def explain(self, image: Any, *, seed: int = 0) -> Explanation:

@@ -13,27 +13,29 @@ import torch
 from torch import Tensor, nn
 
 from unfooled import __version__
-from unfooled.attacks.tuning import tuned
-from unfooled.attacks.view import Passes, Room, View
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.evaluation import self_check, statistics
-from unfooled.evaluation.block import Notes
 from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.checks import check
 from unfooled.evaluation.diagnostics.findings import findings_from
-from unfooled.evaluation.effort import EFFORTS
-from unfooled.evaluation.record import Check, Point, Report
-from unfooled.evaluation.resuming import VERSION, Folder, Run
-from unfooled.evaluation.work import Work
-from unfooled.files import PathLike, claim_folder
-from unfooled.inputs import gathered, require_classes
+from unfooled.evaluation.report import Check, Point, Report
+from unfooled.evaluation.runner import Work
+from unfooled.evaluation.schedule import EFFORTS
+from unfooled.evaluation.shard import Notes
+from unfooled.evaluation.store import VERSION, Folder, Run
 from unfooled.models.digests import model_digest
-from unfooled.prediction import class_names_of, place
-from unfooled.reachable import reachable_modules
-from unfooled.records import digest
-from unfooled.state import MODAL, borrowed, derive_seed, require_module, seeded
-from unfooled.storage import IN_MEMORY, as_floats, first, pieces
-from unfooled.team import Team
+from unfooled.runtime.devices import place, without_tf32
+from unfooled.runtime.files import PathLike, claim_folder
+from unfooled.runtime.inputs import gathered, require_classes
+from unfooled.runtime.modes import MODAL, borrowed, require_module
+from unfooled.runtime.optimizing import optimized
+from unfooled.runtime.prediction import class_names_of
+from unfooled.runtime.processes import ProcessGroup
+from unfooled.runtime.reachable import reachable_modules
+from unfooled.runtime.records import digest
+from unfooled.runtime.seeding import derive_seed, seeded
+from unfooled.runtime.storage import IN_MEMORY, as_floats, pieces, selected
+from unfooled.runtime.view import Passes, Room, View
 from unfooled.threats import L1, Threat, require_threat
 
 
@@ -92,9 +94,9 @@ def audit(
         require_count("batch_size", batch_size)
     if time_limit is not None:
         require_size("time_limit", time_limit)
-    team, path = Team(distributed), None if out is None else Path(out)
+    group, path = ProcessGroup(distributed), None if out is None else Path(out)
     if path:
-        team.lead(partial(claim_folder, path, "audit"))
+        group.on_main(partial(claim_folder, path, "audit"))
     checks = [] if keep_modes else [_check_eval_mode(model)]
     with torch.inference_mode(False), borrowed(model, keep_modes=keep_modes):
         with seeded(derive_seed("data", seed), torch.device("cpu")):  # a loader may shuffle
@@ -105,10 +107,10 @@ def audit(
         real = View.of(model, sample, batch_size)
         with seeded(0, sample.device):
             answers = real.scores(place(x[:2], model))
-            fast = tuned(real, sample, resize=batch_size is None)
+            fast = optimized(real, sample, resize=batch_size is None)
         require_classes(y, answers.shape[1])
         real.batch_size = fast.batch_size
-        work = Work(model, real, fast, x, y, sample, threats, level, seed, began + (time_limit or math.inf), team)
+        work = Work(model, real, fast, x, y, sample, threats, level, seed, began + (time_limit or math.inf), group)
         settings = {
             "model": model_digest(model),
             "data set": digest(chain(map(as_floats, pieces(x)), [y])),
@@ -117,18 +119,18 @@ def audit(
             "seed": str(seed),
             VERSION: __version__,
         }
-        _require_agreement(team.gather(settings))
+        _require_agreement(group.gather(settings))
         writer = _Writer(work, checks, began, settings, time_limit, model_name, data_name, image_names)
         if path:
             run = Run(settings=settings, answers=_answers(work).tolist(), block_size=work.block_size)
-            work.folder = Folder(path, run, team, overwrite=overwrite)
+            work.folder = Folder(path, run, group, overwrite=overwrite)
             finished = work.folder.finished_report(lambda r: work.bears_out(r.rows("examples"), y, r.robust, r.draws))
             if finished:
                 return finished.model_copy(update=writer.names(len(y))).to(x.device)
             if batch_size is None:
                 real.room.images = work.folder.run.batch_size or real.room.images
         try:
-            work.run(progress and team.leads)
+            work.run(progress and group.is_main)
         except KeyboardInterrupt:
             if work.folder and work.done:
                 work.folder.finish(writer.report(interrupted=True))
@@ -136,7 +138,7 @@ def audit(
     report = writer.report()
     if work.folder:
         work.folder.finish(report)
-        team.share(None)  # no process goes on before the report is there
+        group.broadcast(None)  # no process goes on before the report is there
     return report.to(x.device)
 
 
@@ -146,7 +148,7 @@ def _answers(work: Work) -> Tensor:
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)  # the same on any device
     points = torch.cat([x, work.threats[0].project(noise, x), torch.lerp(x, noise, 0.3), noise.round()])
     view = replace(work.real, passes=Passes(), room=Room(4))
-    with probes.without_tf32(x.device):
+    with without_tf32(x.device):
         first, second = (probes.seeded_scores(view, points).nan_to_num(0, 0, 0) for _ in range(2))
     return torch.zeros_like(first) if probes.differ(first, second).any() else first
 
@@ -235,7 +237,9 @@ class _Writer:
             predictions=found["predictions"],
         )
         if work.examples is not None:
-            report.attach({"images": first(work.x, work.done), "examples": first(work.examples, work.done)})
+            report.attach(
+                {"images": selected(work.x, slice(work.done)), "examples": selected(work.examples, slice(work.done))}
+            )
         return report
 
     def _last_checks(self, found: dict[str, Tensor], notes: Notes, interrupted: bool) -> list[Check]:

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unfooled.attacks import losses
 from unfooled.attacks.boundary import Walk, starting_rows
+from unfooled.attacks.engine import Job, Rows, Rule, search, where
 from unfooled.attacks.judge import Judge
-from unfooled.attacks.loop import Job, Rows, Rule, search, where
 from unfooled.attacks.square import Square
 from unfooled.attacks.targeted import softened
-from unfooled.attacks.view import View
-from unfooled.evaluation.effort import Effort
+from unfooled.evaluation.schedule import Effort
 from unfooled.evaluation.scheduler import Scheduler
 from unfooled.evaluation.stage_log import StageLog
+from unfooled.gradients import losses
 from unfooled.models import CNN
+from unfooled.runtime.view import View
 from unfooled.threats import L1, L2, Linf
 
 POLISHED, POLISH_QUERIES = 12, 250  # images at a time, and queries for each
@@ -105,7 +105,7 @@ def _train_substitute(job: Job, steps: int, decisions_only: bool) -> View:
         origin = images[chosen]
         share = torch.rand(len(origin), 1, 1, 1, generator=job.generator, device=origin.device, dtype=origin.dtype)
         if step % 2:  # along the substitute's own attack, where its mistakes matter
-            gradient = substitute.gradient(origin, losses.margin, job.judge.classes[chosen])[1]
+            gradient = substitute.gradient(origin, losses.margin_loss, job.judge.classes[chosen])[1]
             x = job.judge.threat.step(origin, gradient, 3 * job.judge.threat.eps * share.flatten()).clamp_(0, 1)
         else:
             x = Linf(0.2).sample(torch.lerp(origin, origin.roll(1, 0), 0.6 * share), job.generator)

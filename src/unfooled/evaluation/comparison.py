@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from unfooled.errors import InputError
-from unfooled.evaluation.record import Report
+from unfooled.evaluation.report import Report
 from unfooled.evaluation.statistics import accuracy, paired_test
-from unfooled.storage import as_floats, pieces
+from unfooled.runtime.storage import as_floats, pieces
 
 
 @dataclass(frozen=True)

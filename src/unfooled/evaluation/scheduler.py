@@ -12,11 +12,11 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
-from unfooled.attacks.loop import Job, where
+from unfooled.attacks.engine import Job, where
 from unfooled.attacks.targeted import Settings, attack_targets
-from unfooled.evaluation.effort import Effort, Round
+from unfooled.evaluation.schedule import Effort, Round
 from unfooled.evaluation.stage_log import StageLog, breaks
+from unfooled.gradients import losses
 
 NEGLIGIBLE = 0.002  # fewer breaks than this share of the images are no reason to go on
 UNDERRATED = 0.1  # the first steps missed many breaks, if later rounds find this share of their survivors

@@ -13,11 +13,11 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from unfooled.attacks.loop import Job, where
+from unfooled.attacks.engine import Job, where
 from unfooled.evaluation import black_box
 from unfooled.evaluation.diagnostics.checks import check
-from unfooled.evaluation.effort import RESTART, Effort, Round
-from unfooled.evaluation.record import Check
+from unfooled.evaluation.report import Check
+from unfooled.evaluation.schedule import RESTART, Effort, Round
 from unfooled.evaluation.scheduler import Scheduler
 from unfooled.evaluation.stage_log import StageLog
 

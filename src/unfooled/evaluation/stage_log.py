@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unfooled.attacks.judge import Judge
-from unfooled.evaluation.record import Stage
+from unfooled.evaluation.report import Stage
 
 
 def breaks(judge: Judge) -> float:

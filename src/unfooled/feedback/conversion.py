@@ -10,7 +10,7 @@ from torch import nn
 from unfooled.errors import InputError, choose
 from unfooled.feedback.layers import CONVERTED, FeedbackLayer
 from unfooled.feedback.rules import LAYERWISE, RULES, Line, direct_matrix
-from unfooled.state import derive_seed
+from unfooled.runtime.seeding import derive_seed
 
 Net = TypeVar("Net", bound=nn.Module)
 

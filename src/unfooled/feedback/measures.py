@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from unfooled.feedback.conversion import false_gradients, layers
-from unfooled.inputs import as_labelled, require_classes
-from unfooled.prediction import place, precision_of, run
-from unfooled.state import borrowed, seeded
-from unfooled.threats import unit
+from unfooled.runtime.devices import place, precision_of
+from unfooled.runtime.inputs import as_labelled, require_classes
+from unfooled.runtime.modes import borrowed
+from unfooled.runtime.prediction import run
+from unfooled.runtime.seeding import seeded
+from unfooled.threats.geometry import unit
 
 BATCH = 256
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unfooled.state import seeded_torch
+from unfooled.runtime.seeding import seeded_torch
 
 MOST_OPERATIONS = 24  # in one chain
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from unfooled.gradients.stand_ins import fit_linear, regress, with_gradient_of
-from unfooled.prediction import scores_of
+from unfooled.runtime.prediction import scores_of
 
 STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
 RIPPLES = {"sin", "cos", "frac", "fmod", "remainder", "mod"}

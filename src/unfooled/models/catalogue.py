@@ -10,7 +10,7 @@ from unfooled.models.attention import RecurrentAttention
 from unfooled.models.base import Architecture
 from unfooled.models.convolutional import CNN, Table1CIFAR, Table1MNIST
 from unfooled.models.resnet import ResNet18
-from unfooled.state import derive_seed, seeded_torch
+from unfooled.runtime.seeding import derive_seed, seeded_torch
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     kind.name: kind for kind in (CNN, Table1MNIST, Table1CIFAR, ResNet18, RecurrentAttention)

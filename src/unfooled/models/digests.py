@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from unfooled.models.base import Architecture
 from unfooled.models.wrappers import Wrapper
-from unfooled.reachable import code_objects, reachable_modules, referred_to, roots_of
-from unfooled.records import digest
+from unfooled.runtime.reachable import code_objects, reachable_modules, referred_to, roots_of
+from unfooled.runtime.records import digest
 
 LIBRARIES = {"torch", "numpy", "scipy", "PIL", "unfooled", *sys.stdlib_module_names}  # their code is not followed
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError, choose, require_size
 from unfooled.models.base import Normalize, require_shape
-from unfooled.prediction import scores_of
-from unfooled.state import first_weight, require_module
+from unfooled.runtime.devices import first_weight
+from unfooled.runtime.modes import require_module
+from unfooled.runtime.prediction import scores_of
 
 CROP_MODES = "center", "squash", "border"
 INTERPOLATIONS = "nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"

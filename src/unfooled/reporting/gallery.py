@@ -9,7 +9,7 @@ from torch import Tensor
 from unfooled.data.pictures import png
 from unfooled.evaluation import Report
 from unfooled.reporting.wording import class_name
-from unfooled.storage import Rows, as_floats
+from unfooled.runtime.storage import Pixels, as_floats
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Exhibit:
     magnification: float
 
 
-def chosen_rows(rows: Rows, numbers: Sequence[int]) -> Tensor:
+def chosen_rows(rows: Pixels, numbers: Sequence[int]) -> Tensor:
     return torch.cat([as_floats(rows[number : number + 1]).cpu() for number in numbers])
 
 
 def exhibits(
-    images: Rows,
-    examples: Rows,
+    images: Pixels,
+    examples: Pixels,
     answers: Sequence[Tensor],
     fooled: Tensor,
     names: Sequence[str] | None,

@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from unfooled.errors import InputError
-from unfooled.inputs import as_images
 from unfooled.models import RecurrentAttention
 from unfooled.models.retina import Retina
-from unfooled.prediction import place
 from unfooled.reporting.figures import as_png, show
 from unfooled.reporting.wording import class_name
-from unfooled.state import borrowed, seeded_torch
+from unfooled.runtime.devices import place
+from unfooled.runtime.inputs import as_images
+from unfooled.runtime.modes import borrowed
+from unfooled.runtime.seeding import seeded_torch
 
 MOST = 8
 

@@ -14,7 +14,7 @@ from unfooled.evaluation.statistics import accuracy
 from unfooled.models import RecurrentAttention
 from unfooled.reporting import gallery, wording
 from unfooled.reporting.glimpses import glimpse_paths
-from unfooled.storage import Rows
+from unfooled.runtime.storage import Pixels
 from unfooled.threats import Threat
 
 MOST_CLASSES = 30
@@ -62,7 +62,7 @@ def attack_page(
     title: str,
     result: Result,
     threat: Threat,
-    images: Rows,
+    images: Pixels,
     labels: Tensor,
     clean_predictions: Tensor,
     class_names: Sequence[str] | None = None,

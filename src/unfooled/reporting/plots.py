@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
 
+import torch
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -75,6 +76,11 @@ def survivors_against_distance(distance: Tensor, success: Tensor, threat: Threat
     out, found = io.BytesIO(), distance[success].sort().values.tolist()
     with plot(out, f"Size of the change ({threat.symbol} distance)", "Images not yet fooled") as axes:
         left = [1 - count / len(success) for count in range(len(found) + 1)]
-        axes.step([0, *found, max([threat.radius or 0, *found])], [*left, left[-1]], where="post", color=COLOURS[0])
+        axes.step(
+            [0, *found, max([float(torch.as_tensor(0 if threat.radius is None else threat.radius).max()), *found])],
+            [*left, left[-1]],
+            where="post",
+            color=COLOURS[0],
+        )
         accuracy_axis(axes)
     return out.getvalue()

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, computed_field
 
-from unfooled.files import write_atomically
-from unfooled.records import Versioned
 from unfooled.reporting.pages import render
+from unfooled.runtime.files import write_atomically
+from unfooled.runtime.records import Versioned
 
 Verdict = Literal["holds", "fails", "too close to tell"]
 CREDIT = (

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from unfooled.attacks import Result
+from unfooled.defenses.search import Trial
 from unfooled.evaluation import Comparison, Report
-from unfooled.threats import L2, Linf, Threat
-from unfooled.tuning import Trial
+from unfooled.threats import Threat
 
 Rows = list[tuple[str, ...]]
 FEW_IMAGES, FEW_RIGHT = 30, 10
@@ -30,13 +32,9 @@ def allowance(threat: Threat) -> str:
     """What the threat lets an attacker do, for a reader who has not met norms."""
     if threat.radius is None:
         return f"make any change, and looks for the smallest ({threat})"
-    if isinstance(threat, Linf):
-        return f"change each pixel by up to {threat.radius * 100:.3g}% of its range ({threat})"
-    if isinstance(threat, L2):
-        return (
-            f"move the image by a Euclidean distance of up to {threat.radius:.4g}, with pixels from 0 to 1 ({threat})"
-        )
-    return f"make changes to pixels, which run from 0 to 1, that add up to {threat.radius:.4g} ({threat})"
+    if isinstance(threat.radius, Tensor):
+        return f"change each image within a radius of its own ({threat})"
+    return f"{threat.in_words()} ({threat})"
 
 
 def has_wrong_setup(report: Report) -> bool:

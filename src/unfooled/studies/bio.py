@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 import unfooled as uf
-from unfooled.attacks import EOT, FGSM, PGD, Function, losses, natural
+from unfooled.attacks import EOT, FGSM, PGD, Function, natural
+from unfooled.gradients import losses
 from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
+from unfooled.studies.cache import Network, Results, Step, StudyCache, right
 from unfooled.studies.estimates import Shares
 from unfooled.studies.scales import PAPER, Scale
-from unfooled.studies.workshop import Network, Results, Step, Workshop, right
 
 BP, FA, ATTENTION = "backpropagation", "feedback alignment", "attention"
 KINDS = {"MNIST": (BP, FA, ATTENTION), "CIFAR-10": (BP, FA)}
@@ -65,7 +66,7 @@ def transformed(net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     return columns | {f"rotation {degrees}": right(net, natural.rotation(x, degrees), y) for degrees in TURNS}
 
 
-def agreement(shop: Workshop, network: Network, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+def agreement(shop: StudyCache, network: Network, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     """The share of each image's pixels where the gradient through B has the true sign: equations 13 and 14."""
 
     def signs(model: nn.Module) -> Tensor:
@@ -80,7 +81,7 @@ def agreement(shop: Workshop, network: Network, net: nn.Module, x: Tensor, y: Te
     return {"before": share(shop.untrained(network)), "after": share(net)}
 
 
-def steps(shop: Workshop, scale: Scale) -> list[Step]:
+def steps(shop: StudyCache, scale: Scale) -> list[Step]:
     planned = []
     for data, kinds in KINDS.items():
         sizes, source = radii(scale, data), network(scale, data, BP, seed=100)
@@ -257,7 +258,7 @@ class Findings:
         ]
 
 
-def report(_shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
+def report(_shop: StudyCache, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
     found = Findings(scale, results)
     ours, theirs = ("{:,}, {:,} and {:,}".format(*s.table1_steps, s.attention_steps) for s in (scale, PAPER))
     departures = [

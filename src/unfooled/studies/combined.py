@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
+from unfooled.studies.cache import Network, Results, Step, StudyCache
 from unfooled.studies.estimates import Shares
 from unfooled.studies.scales import Scale
-from unfooled.studies.workshop import Network, Results, Step, Workshop
 
 THREAT = uf.Linf(0.1)  # plain networks keep some accuracy here, so that a gain or a loss can show
 FA, VOTE, ROBUST = "feedback alignment", "vote", "adversarial training"
@@ -43,32 +43,32 @@ def name_of(system: System) -> str:
     return " + ".join(system)
 
 
-def choose(shop: Workshop, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
+def choose(shop: StudyCache, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
     """The paper has no settings for digits, so they are chosen on validation images."""
     choice = uf.defend(net, shop.data(scale.digits), THREAT, images=scale.validation, fixed=scale.fixed_settings)
     return {"settings": [choice.chosen.settings]}
 
 
-def choice(shop: Workshop, scale: Scale, system: System) -> Step:
+def choice(shop: StudyCache, scale: Scale, system: System) -> Step:
     name, passes = f"{name_of(system)}: settings", 250 * scale.transform_steps * scale.validation
     return Step(name, [network(scale, system)], 1, passes, partial(choose, shop, scale), divisible=False)
 
 
-def assembled(shop: Workshop, scale: Scale, system: System, net: nn.Module) -> nn.Module:
+def assembled(shop: StudyCache, scale: Scale, system: System, net: nn.Module) -> nn.Module:
     if VOTE not in system:
         return net
     (settings,), train = shop.result(choice(shop, scale, system))["settings"], shop.data(scale.digits).train
     return uf.defenses.KernelVote(net, train.pixels, train.labels, **settings)
 
 
-def attack(shop: Workshop, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+def attack(shop: StudyCache, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     model = assembled(shop, scale, system, net)
     report = uf.audit(model, x, y, THREAT, effort=scale.effort)
     static = uf.attacks.BIM()(model, x, y, THREAT, via=net if VOTE in system else None)
     return {"clean": report.clean, "audit": report.robust, "bim": ~static.success}
 
 
-def time_all(shop: Workshop, scale: Scale, *given: Any) -> dict[str, list[float]]:
+def time_all(shop: StudyCache, scale: Scale, *given: Any) -> dict[str, list[float]]:
     """The best time that each system takes to answer, over rounds in which they take turns."""
     *nets, x, _ = given
     models = [assembled(shop, scale, *pair) for pair in zip(SYSTEMS, nets, strict=True)]
@@ -80,7 +80,7 @@ def time_all(shop: Workshop, scale: Scale, *given: Any) -> dict[str, list[float]
     return {"seconds": list(map(min, *rounds))}
 
 
-def steps(shop: Workshop, scale: Scale) -> list[Step]:
+def steps(shop: StudyCache, scale: Scale) -> list[Step]:
     choices = {system: choice(shop, scale, system) for system in SYSTEMS if VOTE in system}
     planned, nets = list(choices.values()), [network(scale, system) for system in SYSTEMS]
     for system, net in zip(SYSTEMS, nets, strict=True):
@@ -92,7 +92,7 @@ def steps(shop: Workshop, scale: Scale) -> list[Step]:
     return [*planned, cost]
 
 
-def report(_shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
+def report(_shop: StudyCache, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
     def shares(system: System, column: str) -> Shares:
         return Shares.of([results[name_of(system)][column]])
 

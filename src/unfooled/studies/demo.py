@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import unfooled as uf
-from unfooled.files import write_atomically
 from unfooled.reporting.wording import percent
+from unfooled.runtime.files import write_atomically
 
 THREAT = uf.Linf(0.3)
 RECIPE: dict[str, Any] = {  # plain Adam on plain images, as in the paper

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from unfooled.reporting import wording
 from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
+from unfooled.studies.cache import Results, Step, StudyCache
 from unfooled.studies.estimates import Shares
 from unfooled.studies.scales import Scale
 from unfooled.studies.vote_steps import (
@@ -23,7 +24,6 @@ from unfooled.studies.vote_steps import (
     SQUARED,
     Bench,
 )
-from unfooled.studies.workshop import Results, Step, Workshop
 
 COLUMNS = "clean", *SMALLEST, "BIM 4/255", MAIN
 TABLE_2 = {
@@ -226,11 +226,11 @@ class Findings:
         ]
 
 
-def steps(shop: Workshop, scale: Scale) -> list[Step]:
+def steps(shop: StudyCache, scale: Scale) -> list[Step]:
     return Bench(shop, scale).steps()
 
 
-def report(shop: Workshop, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
+def report(shop: StudyCache, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
     found = Findings(scale, results)
     departures = [
         f"The data set is {scale.objects}, with validation images held out of the training set and not the test set.",

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from unfooled import __version__
 from unfooled.errors import InputError, choose, require_count
-from unfooled.files import PathLike, claim_folder, write_atomically
 from unfooled.reporting.studies import Study
-from unfooled.state import pick_device
+from unfooled.runtime.devices import pick_device
+from unfooled.runtime.files import PathLike, claim_folder, write_atomically
 from unfooled.studies import bio, combined, kernel_vote
+from unfooled.studies.cache import StudyCache
 from unfooled.studies.scales import SCALES, Scale
 from unfooled.studies.schedule import finish
-from unfooled.studies.workshop import Workshop
 
 STUDIES = {"bio": bio, "kernel-vote": kernel_vote, "combined": combined}  # each has `steps` and `report`
 
@@ -44,7 +44,7 @@ def reproduce(
             f"--networks {folder / 'networks'} reuses what was trained."
         )
     write_atomically(mark, settings)
-    shop = Workshop(folder, Path(networks or folder / "networks"), Path(data_dir) if data_dir else None, place)
+    shop = StudyCache(folder, Path(networks or folder / "networks"), Path(data_dir) if data_dir else None, place)
     record, pictures = chosen.report(shop, scale, finish(shop, chosen.steps(shop, scale), workers, say))
     record.save(folder, pictures)
     return record

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from unfooled.studies.workshop import Network, Results, Step, Workshop, read_columns
+from unfooled.studies.cache import Network, Results, Step, StudyCache, read_columns
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Task:
 class _Paces(dict[str, float]):
     """Seconds for one image's gradient pass, timed once for each kind of network."""
 
-    def of(self, shop: Workshop, network: Network) -> float:
+    def of(self, shop: StudyCache, network: Network) -> float:
         if (key := repr((network.model, network.data, network.sizes))) not in self:
             net, some = shop.untrained(network), shop.data(network.data).test[:64].to(shop.device)
             times = []
@@ -43,12 +43,12 @@ class _Paces(dict[str, float]):
         return self[key]
 
 
-def _training_passes(shop: Workshop, network: Network) -> float:
+def _training_passes(shop: StudyCache, network: Network) -> float:
     recipe, images = network.recipe, len(shop.data(network.data).train[: network.trained_on])
     return 2 * network.cost * (recipe.get("steps", 0) * recipe.get("batch_size", 128) or recipe["epochs"] * images)
 
 
-def tasks_left(shop: Workshop, steps: Sequence[Step], *, progress: bool = False) -> list[Task]:
+def tasks_left(shop: StudyCache, steps: Sequence[Step], *, progress: bool = False) -> list[Task]:
     """In an order in which one process can do them. With `progress`, training shows its bar."""
     tasks, paces = dict[str, Task](), _Paces()
     for step in steps:
@@ -68,7 +68,7 @@ def tasks_left(shop: Workshop, steps: Sequence[Step], *, progress: bool = False)
     return list(tasks.values())
 
 
-def finish(shop: Workshop, steps: Sequence[Step], workers: int, say: Callable[[str], None]) -> Results:
+def finish(shop: StudyCache, steps: Sequence[Step], workers: int, say: Callable[[str], None]) -> Results:
     """Do the steps that are not done, and return the results of all."""
     tasks = tasks_left(shop, steps, progress=workers == 1)
     minutes = max(1, round(sum(task.seconds for task in tasks) / 60))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 import unfooled as uf
 from unfooled.attacks import BIM, Attack, Boundary, CarliniWagner, DeepFool, Function
 from unfooled.defenses import KernelVote, MedianFilter
+from unfooled.studies.cache import Network, Step, StudyCache, right
 from unfooled.studies.scales import Scale
-from unfooled.studies.workshop import Network, Step, Workshop, right
 
 PLAIN, ADVERSARIAL = "plain", "adversarial"
 LAYERS = ("conv1", "relu", "layer1", "layer2", "layer3", "layer4")  # the paper's 0 to 5
@@ -37,7 +37,7 @@ def network(scale: Scale, kind: str) -> Network:
 
 @dataclass(frozen=True)
 class Bench:
-    shop: Workshop
+    shop: StudyCache
     scale: Scale
 
     def attacks(self) -> dict[str, tuple[Attack, uf.Threat]]:

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unfooled import feedback
-from unfooled.attacks.pgd import default_step_size
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.feedback.layers import FeedbackLayer
-from unfooled.state import MODAL
+from unfooled.runtime.modes import MODAL
 from unfooled.threats import Threat, require_threat
 from unfooled.training.objectives import fit
 
@@ -85,7 +84,7 @@ class PGDTraining(Adversarial):
 
     def _climb(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
         threat = self.threat
-        size = self.step_size or default_step_size(threat, self.steps)
+        size = self.step_size or threat.path_length * threat.eps / self.steps
         x = threat.sample(images)
         for step in range(self.steps):
             x = threat.ascend(x, _gradient(net, loss, x), size, images, step / self.steps)

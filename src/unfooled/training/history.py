@@ -7,7 +7,7 @@ from torch import nn
 from unfooled import feedback
 from unfooled.attacks import PGD
 from unfooled.data import Split
-from unfooled.prediction import predict
+from unfooled.runtime.prediction import predict
 from unfooled.threats import Threat
 from unfooled.training.recipes import Recipe
 

@@ -12,16 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unfooled.checkpoints import save
 from unfooled.data import Augmentation, Data, Split
 from unfooled.errors import InputError
-from unfooled.files import PathLike
-from unfooled.inputs import require_classes
+from unfooled.io.checkpoints import save
 from unfooled.models import Architecture
-from unfooled.prediction import predict
-from unfooled.progress import bar
-from unfooled.state import derive_seed, first_weight, pick_device, require_module, seeded
-from unfooled.team import Team
+from unfooled.runtime.devices import first_weight, pick_device
+from unfooled.runtime.files import PathLike
+from unfooled.runtime.inputs import require_classes
+from unfooled.runtime.modes import require_module
+from unfooled.runtime.prediction import predict
+from unfooled.runtime.processes import ProcessGroup
+from unfooled.runtime.progress import bar
+from unfooled.runtime.seeding import derive_seed, seeded
 from unfooled.training.adversarial import Adversarial
 from unfooled.training.history import CollapseWarning, Epoch, History, accuracy, robust_accuracy
 from unfooled.training.objectives import Objective
@@ -64,7 +66,7 @@ def train(
     require_module(net)
     if (weight := first_weight(net)) is None:
         raise InputError("The network has no weights to train.")
-    team = Team(distributed)
+    group = ProcessGroup(distributed)
     device = weight.device if device is None else pick_device(device)
     if mixed_precision is None:
         mixed_precision = isinstance(net, Architecture) and _has_bfloat16(device)
@@ -73,10 +75,10 @@ def train(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_channels_last(net.to(device)))
         if not isinstance(data, Data):
-            folder = Path(out).parent if out is not None and team.leads else None
+            folder = Path(out).parent if out is not None and group.is_main else None
             data = Data.from_tensors(*(data if isinstance(data, tuple) else [data]), folder=folder)
-        if not team.leads:
-            stack.enter_context(seeded(derive_seed("process", seed, team.rank), device))
+        if not group.is_main:
+            stack.enter_context(seeded(derive_seed("process", seed, group.rank), device))
         recipe = recipe_for(
             net,
             data,
@@ -95,8 +97,8 @@ def train(
         split, validation = data.train.to(device), data.validation.to(device)
         require_classes(split.labels, predict(net, split[:1].images).shape[1])
         net.class_names = data.classes  # type: ignore[assignment]
-        trainer = Trainer(net, split, recipe, mixed_precision, team)
-        update = stack.enter_context(bar("Training", trainer.steps, progress and team.leads))
+        trainer = Trainer(net, split, recipe, mixed_precision, group)
+        update = stack.enter_context(bar("Training", trainer.steps, progress and group.is_main))
         history = _run(trainer, validation, out, seed, update, on_epoch)
     net.eval()
     return history
@@ -110,7 +112,7 @@ def _run(
     update: Callable[..., None],
     on_epoch: Callable[[Epoch], None] | None,
 ) -> History:
-    net, team, history, best = trainer.net, trainer.team, History(trainer.recipe), dict[str, Tensor]()
+    net, group, history, best = trainer.net, trainer.group, History(trainer.recipe), dict[str, Tensor]()
     stored = None if out is None else Progress(out, trainer, history, best, validation, seed)
     if not (stored and stored.resume()):
         history.note_alignment(net, validation)
@@ -131,19 +133,19 @@ def _run(
             raise InputError(f"The loss became {loss} in epoch {len(history.epochs) + 1}. Lower the learning rate.")
         with trainer.averaged():
             epoch = replace(_validate(net, validation, history, loss), seconds=time.perf_counter() - began)
-            history.epochs.append(epoch := team.share(epoch))
+            history.epochs.append(epoch := group.broadcast(epoch))
             if history.best is epoch:
                 best.update({name: tensor.clone() for name, tensor in net.state_dict().items()})
-                if out is not None and team.leads:
+                if out is not None and group.is_main:
                     save(net, out)
         if stored:
             stored.save()
-        if team.leads:
+        if group.is_main:
             _tell(history, on_epoch)
         began = time.perf_counter()
     net.load_state_dict(best)
     if stored:
-        team.lead(lambda: save(net, stored.out))
+        group.on_main(lambda: save(net, stored.out))
         stored.remove()
     return history
 

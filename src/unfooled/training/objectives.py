@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError
 from unfooled.models import RecurrentAttention
-from unfooled.prediction import scores_of
+from unfooled.runtime.prediction import scores_of
 
 
 class Objective(Protocol):

@@ -15,14 +15,14 @@ from torch.utils.serialization import config as serialization
 from unfooled import __version__, feedback
 from unfooled.data import Split
 from unfooled.errors import InputError
-from unfooled.files import PathLike, sweep, write_atomically
+from unfooled.io.weights import read_pickled
 from unfooled.models import Normalize
 from unfooled.models.digests import code_digest
-from unfooled.records import digest
-from unfooled.storage import pieces
+from unfooled.runtime.files import PathLike, sweep, write_atomically
+from unfooled.runtime.records import digest
+from unfooled.runtime.storage import pieces
 from unfooled.training.history import Epoch, History
 from unfooled.training.trainer import Trainer
-from unfooled.weights import read_pickled
 
 PAUSE = 20.0  # seconds between two saves within an epoch
 
@@ -46,7 +46,7 @@ class Progress:
     def __init__(
         self, out: PathLike, trainer: Trainer, history: History, best: dict[str, Tensor], validation: Split, seed: int
     ) -> None:
-        self.out, self.path, self.team = Path(out), progress_file(out), trainer.team
+        self.out, self.path, self.group = Path(out), progress_file(out), trainer.group
         self.trainer, self.history, self.best, self.saved_at = trainer, history, best, time.monotonic()
         net, recipe = trainer.net, dict(vars(trainer.recipe))
         objective = recipe.pop("objective")
@@ -63,12 +63,12 @@ class Progress:
             "seed": str(seed),
             "precision": str(trainer.mixed_precision),
             "version of unfooled": __version__,
-            "number of processes": str(self.team.size),
+            "number of processes": str(self.group.size),
         }
 
     def resume(self) -> bool:
         """Go on from the file, and say whether there was one."""
-        if (stored := self.team.lead(self._read)) is None:
+        if (stored := self.group.on_main(self._read)) is None:
             return False
         self.trainer.restore(stored["trainer"])
         self.history.epochs[:] = [Epoch(**epoch) for epoch in stored["epochs"]]
@@ -106,16 +106,16 @@ class Progress:
             "alignments": [asdict(each) for each in self.history.alignments],
             "best": self.best,
         }
-        if self.team.leads:
+        if self.group.is_main:
             with serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
                 torch.save(stored, buffer := io.BytesIO())
             write_atomically(self.path, [buffer.getbuffer()])
         self.saved_at = time.monotonic()
 
     def save_now_and_then(self) -> None:
-        if self.trainer.step % 8 == 0 and self.team.share(time.monotonic() - self.saved_at > PAUSE):
+        if self.trainer.step % 8 == 0 and self.group.broadcast(time.monotonic() - self.saved_at > PAUSE):
             self.save()
 
     def remove(self) -> None:
-        if self.team.leads:
+        if self.group.is_main:
             self.path.unlink(missing_ok=True)

@@ -8,45 +8,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks.loop import pick
 from unfooled.data import Split
 from unfooled.data.splits import to_float
 from unfooled.defenses import median
 from unfooled.errors import InputError
-from unfooled.graphs import Replay, is_known
-from unfooled.prediction import precision_of
-from unfooled.state import random_states, set_random_states
-from unfooled.team import Team
+from unfooled.runtime.cuda_graphs import CudaGraph
+from unfooled.runtime.devices import precision_of
+from unfooled.runtime.processes import ProcessGroup
+from unfooled.runtime.seeding import random_states, set_random_states
+from unfooled.threats.geometry import where_images
 from unfooled.training.adversarial import Adversarial, FreeTraining
 from unfooled.training.recipes import Recipe
 
 
 class Trainer:
-    """A step is one batch. In a team each process takes its share of the batch, and the gradients are averaged."""
+    """A step is one batch. Under torchrun each process takes its share of the batch, and the gradients are averaged."""
 
-    def __init__(self, net: nn.Module, split: Split, recipe: Recipe, mixed_precision: bool, team: Team) -> None:
-        self.net, self.split, self.recipe, self.mixed_precision, self.team = net, split, recipe, mixed_precision, team
+    def __init__(
+        self, net: nn.Module, split: Split, recipe: Recipe, mixed_precision: bool, group: ProcessGroup
+    ) -> None:
+        self.net, self.split, self.recipe, self.mixed_precision, self.group = net, split, recipe, mixed_precision, group
         self.device, self.precision = split.labels.device, precision_of(net)
         self.batches = -(-len(split) // recipe.batch_size)
-        if team.size > 1 and len(split) // self.batches < 2 * team.size:
-            raise InputError(f"{team.size} processes share each batch, so it needs at least {2 * team.size} images.")
+        if group.size > 1 and len(split) // self.batches < 2 * group.size:
+            raise InputError(f"{group.size} processes share each batch, so it needs at least {2 * group.size} images.")
         self.step, self.steps = 0, recipe.steps or recipe.epochs * self.batches
         self.optimizer = recipe.build_optimizer(net.parameters())
         self.order: tuple[Tensor, ...] = ()
         # This epoch's sum and count. A list of small tensors would keep the heap from reusing the batches' memory.
         self.loss_total, self.loss_count = torch.zeros((), device=self.device), 0
         self.carry: dict[str, Tensor] = {}
-        self.replay = self._fresh_replay()
-        if team.size > 1:
-            net.load_state_dict(team.share({name: tensor.cpu() for name, tensor in net.state_dict().items()}))
+        self.graph = self._fresh_graph()
+        if group.size > 1:
+            net.load_state_dict(group.broadcast({name: tensor.cpu() for name, tensor in net.state_dict().items()}))
         norms = [module for module in net.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
         self.statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
         self.live = [*(p.detach() for p in net.parameters() if p.requires_grad), *self.statistics]
         self.average = [tensor.clone() for tensor in self.live] if recipe.average else []
 
-    def _fresh_replay(self) -> Replay | None:
-        ours = is_known(self.net) and type(self.recipe.objective).__module__.startswith("unfooled.")
-        return Replay() if ours and self.device.type == "cuda" and self.team.size == 1 else None
+    def _fresh_graph(self) -> CudaGraph | None:
+        """An objective that is no frozen dataclass may keep state in Python, which a graph would not update."""
+        frozen = getattr(getattr(self.recipe.objective, "__dataclass_params__", None), "frozen", False)
+        return CudaGraph(self.net) if frozen and self.device.type == "cuda" and self.group.size == 1 else None
 
     @property
     def epoch_is_over(self) -> bool:
@@ -56,21 +59,21 @@ class Trainer:
     def advance(self) -> None:
         if self.step % self.batches == 0:
             # Batches of nearly equal size: a last one of a single image would upset batch norm.
-            order = self.team.share(torch.randperm(len(self.split), device=self.device).cpu()).to(self.device)
+            order = self.group.broadcast(torch.randperm(len(self.split), device=self.device).cpu()).to(self.device)
             self.order, self.loss_count = order.tensor_split(self.batches), 0
             self.loss_total.zero_()
             self.net.train()
-            self.replay = self._fresh_replay()  # `on_epoch` may have changed the network
+            self.graph = self._fresh_graph()  # `on_epoch` may have changed the network
         batch = self.order[self.step % self.batches]
-        rows = batch[self.team.rank :: self.team.size]
+        rows = batch[self.group.rank :: self.group.size]
         images = to_float(self.recipe.augmentation(self.split.pixels[rows].to(self.device))).to(self.precision)
         if self.recipe.smoothed:
-            images = pick(torch.rand(len(rows), device=self.device) < 0.5, median(images), images)
+            images = where_images(torch.rand(len(rows), device=self.device) < 0.5, median(images), images)
         self.optimizer.param_groups[0]["lr"] = self.recipe.rate(self.step / self.steps)
         for loss in self._gradients(images, self.split.labels[rows]):
-            if self.team.size > 1:
+            if self.group.size > 1:
                 gradients = [p.grad for p in self.net.parameters() if p.grad is not None]
-                self.team.average([*gradients, *self.statistics, loss], len(rows) / len(batch))
+                self.group.average([*gradients, *self.statistics, loss], len(rows) / len(batch))
             self.loss_total += loss
             self.loss_count += 1
             self.optimizer.step()
@@ -89,8 +92,8 @@ class Trainer:
             for _ in range(objective.replays):
                 yield self._backward(next, replays)[0]
             next(replays, None)  # it carries the last change on
-        elif self.replay and objective is self.recipe.objective:
-            loss, gradients = self.replay(partial(self._backward, objective, self.net), images, labels)
+        elif self.graph and objective is self.recipe.objective:
+            loss, gradients = self.graph(partial(self._backward, objective, self.net), images, labels)
             for parameter, gradient in zip(self.net.parameters(), gradients, strict=True):
                 parameter.grad = gradient
             yield loss.clone()
@@ -124,7 +127,7 @@ class Trainer:
             "net": self.net.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "average": self.average,
-            "processes": self.team.gather(own),
+            "processes": self.group.gather(own),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -134,7 +137,7 @@ class Trainer:
         self.net.load_state_dict(state["net"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.average = [tensor.to(self.device) for tensor in state["average"]]
-        chance, carry = state["processes"][self.team.rank]
+        chance, carry = state["processes"][self.group.rank]
         self.carry = {name: tensor.to(self.device) for name, tensor in carry.items()}
         set_random_states(chance, self.device)
         self.net.train()

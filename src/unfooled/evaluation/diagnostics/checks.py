@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from unfooled.evaluation.record import Check
+from unfooled.evaluation.report import Check
 
 
 class Remedy(Enum):

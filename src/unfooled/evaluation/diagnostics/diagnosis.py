@@ -6,23 +6,23 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks import losses
-from unfooled.attacks.adaptive import averaged
+from unfooled.attacks.engine import Job, where
 from unfooled.attacks.judge import Judge
-from unfooled.attacks.loop import Job, where
 from unfooled.attacks.targeted import Settings, attack_targets, softened
-from unfooled.attacks.view import HALF_ROUNDING, NoGradientError, View
 from unfooled.evaluation.diagnostics import probes, surrogates
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, check
 from unfooled.evaluation.diagnostics.paths import Paths
 from unfooled.evaluation.diagnostics.probes import GradientProbe
 from unfooled.evaluation.diagnostics.surrogates import Source, Surrogate
 from unfooled.evaluation.diagnostics.vetting import Vetting
-from unfooled.evaluation.effort import Effort
-from unfooled.evaluation.record import Check
+from unfooled.evaluation.report import Check
+from unfooled.evaluation.schedule import Effort
+from unfooled.gradients import losses
+from unfooled.gradients.adaptive import averaged
 from unfooled.gradients.replay import replayed
 from unfooled.gradients.tracing import Traced
-from unfooled.state import random_states
+from unfooled.runtime.seeding import random_states
+from unfooled.runtime.view import HALF_ROUNDING, NoGradientError, View
 from unfooled.threats import Linf, Threat
 
 PROBED, CONTESTED = 16, 64  # images that the probes use, and that the views compete on
@@ -158,7 +158,7 @@ class Diagnosis:
         so_sure = ", and all are 0 or 1, so they show decisions alone" if one_hot else ""
         checks.append(check("logits", not probabilities, float(scores.sum(1).median()), one_hot=so_sure))
         if not probabilities:
-            margin = float(losses.margin(scores, scores.argmax(1)).neg().median())
+            margin = float(losses.margin_loss(scores, scores.argmax(1)).neg().median())
             checks.append(check("graded-scores", not self.plan.decisions_only, len(varied.unique())))
             checks.append(check("unsaturated", margin <= SATURATED, min(margin, 1e38)))
 

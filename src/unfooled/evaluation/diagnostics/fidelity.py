@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
-from unfooled.attacks.view import View
 from unfooled.evaluation.diagnostics.paths import Paths
 from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores
-from unfooled.state import seeded
-from unfooled.threats import centred
+from unfooled.gradients import losses
+from unfooled.runtime.seeding import seeded
+from unfooled.runtime.view import View
+from unfooled.threats.geometry import uniform_noise
 
 FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much as the best one with 95% of the radius
 LEAST_LIKELY = 0.9  # the estimate less two standard errors must reach this
@@ -69,22 +69,22 @@ def gradient_cosine(
 
 
 def _margin(scores: Tensor, classes: Tensor, targets: Tensor) -> Tensor:
-    return losses.lead(as_logits(scores), classes, targets)
+    return losses.targeted_loss(as_logits(scores), classes, targets)
 
 
 def _changes(real: View, view: View, paths: Paths, step: float, seeds: range, generator: torch.Generator) -> Tensor:
     """Measured and predicted changes of the margin, by repeat, direction and path."""
     count = len(paths.origin)
-    x = torch.cat([paths.at(centred(paths.origin[:, 0, 0, 0], generator).abs()) for _ in range(2)])
-    classes, direction = paths.classes.repeat(2), step * centred(x, generator).sign()
+    x = torch.cat([paths.at(uniform_noise(paths.origin[:, 0, 0, 0], generator).abs()) for _ in range(2)])
+    classes, direction = paths.classes.repeat(2), step * uniform_noise(x, generator).sign()
     targets = losses.others(real.scores(x), classes).argmax(1)
     repeats = []
     for seed in seeds:
-        centre = x + step * centred(x, generator)
+        centre = x + step * uniform_noise(x, generator)
         behind, ahead = (centre - direction).clamp_(0, 1), (centre + direction).clamp_(0, 1)
         margins = [_margin(seeded_scores(real, end, seed), classes, targets) for end in (ahead, behind)]
         # Gradients at random points between the two predict the change without bias, however the model bends.
-        share, gradient = centred(x[:, :1, :1, :1], generator).abs() / 2, torch.zeros_like(x)
+        share, gradient = uniform_noise(x[:, :1, :1, :1], generator).abs() / 2, torch.zeros_like(x)
         for between in torch.lerp(behind, ahead, share), torch.lerp(behind, ahead, share + 0.5):
             with seeded(seed, x.device):
                 gradient += view.gradient(between, _margin, classes, targets)[1] / 2

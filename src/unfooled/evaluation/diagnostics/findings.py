@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy
-from unfooled.evaluation.record import Check, Finding
+from unfooled.evaluation.report import Check, Finding
 
 OF_SURROGATES = ("fidelity", "same-boundary")
 

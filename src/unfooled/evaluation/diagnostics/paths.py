@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unfooled.attacks import losses
-from unfooled.attacks.view import View
 from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores
-from unfooled.threats import per_image
+from unfooled.gradients import losses
+from unfooled.runtime.view import View
+from unfooled.threats.geometry import per_image
 
 INTERVALS = 12
 HARD_DECISION = 0.01  # of a path's range of margins
@@ -59,7 +59,7 @@ def find_jumps(view: View, paths: Paths) -> Jumps:
     """Bisect each path's most unusual interval, and an ordinary one for comparison, toward their steepest points."""
 
     def margin(time: Tensor) -> Tensor:
-        return losses.margin(as_logits(seeded_scores(view, paths.at(time))), paths.classes).nan_to_num(0, 0, 0)
+        return losses.margin_loss(as_logits(seeded_scores(view, paths.at(time))), paths.classes).nan_to_num(0, 0, 0)
 
     margins = torch.stack([margin(time) for time in paths.grid()])
     extent, rises = (margins.amax(0) - margins.amin(0)).clamp_min(1e-30), margins.diff(dim=0)

@@ -1,7 +1,5 @@
 """Measurements of a model's scores and gradients, on a few images."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from unfooled.attacks import losses
-from unfooled.attacks.view import View
-from unfooled.prediction import live_classes, magnitude
-from unfooled.state import seeded
-from unfooled.threats import L1, unit
+from unfooled.gradients import losses
+from unfooled.runtime.prediction import live_classes, magnitude
+from unfooled.runtime.seeding import seeded
+from unfooled.runtime.view import View
+from unfooled.threats.geometry import l1_norm, unit
 
 SMALL_STEP = 1e-3  # per pixel, for finite differences
 
@@ -62,22 +60,6 @@ def uses_half_precision(view: View, images: Tensor) -> bool:
     return watch.seen
 
 
-@contextmanager
-def without_tf32(device: torch.device) -> Iterator[None]:
-    """TF32's rounding would drown small differences, and look like jumps in the scores."""
-    if device.type != "cuda":
-        yield
-        return
-    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)
-
-
 def seeded_scores(view: View, x: Tensor, seed: int = 0) -> Tensor:
     """The scores with a random model's draws fixed, so that two nearby batches can be compared."""
     with seeded(seed, x.device):
@@ -96,7 +78,7 @@ class GradientProbe:
     def of(cls, view: View, x: Tensor, classes: Tensor, targets: Tensor, seed: int = 0) -> "GradientProbe":
         try:
             with seeded(seed, x.device):
-                scores, gradient = view.gradient(x, losses.lead, classes, targets)
+                scores, gradient = view.gradient(x, losses.targeted_loss, classes, targets)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a view is a guess, and the model's own backward pass may fail in any way
@@ -106,14 +88,14 @@ class GradientProbe:
     @property
     def not_finite(self) -> float:
         """The share of the points with NaN or infinity in their gradient."""
-        return 0 if self.gradient is None else float((~L1.measure(self.gradient).isfinite()).float().mean())
+        return 0 if self.gradient is None else float((~l1_norm(self.gradient).isfinite()).float().mean())
 
     @property
     def zero(self) -> float:
         """The share of the points whose gradient is zero."""
         if self.gradient is None:
             return 1
-        return float((L1.measure(self.gradient.nan_to_num(0, 0, 0)) == 0).float().mean())
+        return float((l1_norm(self.gradient.nan_to_num(0, 0, 0)) == 0).float().mean())
 
     def cosine(self, other: "GradientProbe") -> float:
         """The mean cosine between the two gradients; two that are both zero count as equal."""
@@ -128,7 +110,9 @@ def finite_difference_error(view: View, probe: GradientProbe, x: Tensor, classes
     if probe.gradient is None or probe.scores is None:
         return 1
     step = torch.empty_like(x).uniform_(-SMALL_STEP, SMALL_STEP)
-    ahead, behind = (losses.lead(seeded_scores(view, point), classes, targets) for point in (x + step, x - step))
+    ahead, behind = (
+        losses.targeted_loss(seeded_scores(view, point), classes, targets) for point in (x + step, x - step)
+    )
     measured, predicted = (ahead - behind) / 2, (probe.gradient.nan_to_num(0, 0, 0) * step).flatten(1).sum(1)
     rounding = 30 * torch.finfo(torch.float32).eps * magnitude(probe.scores)
     error = (measured - predicted).abs() / (measured.abs() + predicted.abs() + rounding)

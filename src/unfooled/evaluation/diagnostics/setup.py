@@ -9,11 +9,11 @@ import torch
 from scipy import special
 from torch import Tensor, nn
 
-from unfooled.attacks.view import View
 from unfooled.evaluation.diagnostics.checks import check
-from unfooled.evaluation.record import Check
+from unfooled.evaluation.report import Check
 from unfooled.evaluation.statistics import paired_test
 from unfooled.models import Architecture, Prepared
+from unfooled.runtime.view import View
 
 FEWEST_WRONG, SCREENED = 8, 24  # misclassified images that conventions are tried on first
 LEAST_GAIN = 0.03

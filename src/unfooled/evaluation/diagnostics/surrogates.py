@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks.adaptive import averaged
-from unfooled.attacks.view import View
 from unfooled.errors import InputError
 from unfooled.evaluation.diagnostics.probes import GradientProbe, same_margins
+from unfooled.gradients.adaptive import averaged
 from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.gradients.tracing import Traced
-from unfooled.prediction import scores_of
+from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.view import View
 from unfooled.threats import Threat
 
 Function = Callable[[Tensor], Any]

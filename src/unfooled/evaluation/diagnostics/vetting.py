@@ -10,13 +10,13 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from unfooled.attacks.view import HALF_ROUNDING, View
 from unfooled.evaluation.diagnostics.checks import check
 from unfooled.evaluation.diagnostics.fidelity import FAITHFUL, LEAST_RESPONSE, Cosine, gradient_cosine
 from unfooled.evaluation.diagnostics.paths import Jumps, Paths, boundary_agreement, find_jumps
 from unfooled.evaluation.diagnostics.probes import SMALL_STEP, are_probabilities, differ, seeded_scores
 from unfooled.evaluation.diagnostics.surrogates import Source, Surrogate
-from unfooled.evaluation.record import Check
+from unfooled.evaluation.report import Check
+from unfooled.runtime.view import HALF_ROUNDING, View
 from unfooled.threats import Threat
 
 SMALLEST_WIDE_STEP, LARGEST_STEP = 0.01, 0.25  # per pixel

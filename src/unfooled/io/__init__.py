@@ -1,0 +1,1 @@
+"""Checkpoints, other programs' weights, and models that users name."""

@@ -1,0 +1,136 @@
+"""Saving and loading a network as one safetensors file. Loading never runs or imports code that a file names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import safetensors
+import safetensors.torch
+import torch
+from pydantic import BaseModel, Field
+from torch import Tensor, nn
+
+from unfooled import feedback, models
+from unfooled.defenses import DEFENSES
+from unfooled.errors import InputError, choose
+from unfooled.io.weights import adapted, read_pickled, require_fit, state_in
+from unfooled.models.catalogue import outline
+from unfooled.runtime.files import PathLike, write_atomically
+from unfooled.runtime.prediction import class_names_of
+from unfooled.runtime.records import Versioned
+
+KEY = "unfooled"
+WRAPPERS: dict[str, type[models.Wrapper]] = {**DEFENSES, models.Prepared.name: models.Prepared}
+
+
+class Wrapping(BaseModel):
+    name: str
+    settings: dict[str, int | float | str | list[int] | list[float] | list[str]]
+
+    @classmethod
+    def of(cls, wrapper: models.Wrapper) -> "Wrapping":
+        # As lists: pydantic would convert a tuple to the first kind that fits, and the layer "1.0" to the number 1.
+        settings = {
+            name: list(value) if isinstance(value, tuple) else value for name, value in wrapper.settings.items()
+        }
+        return cls(name=wrapper.name, settings=settings)
+
+
+class Header(Versioned):
+    """Version 2 adds `wrappers`. A file without any is written as version 1."""
+
+    NEWEST: ClassVar[int] = 2
+
+    architecture: str | None = None  # None for a network of the user's own
+    settings: dict[str, bool | int | float | list[int]] = {}  # noqa: RUF012
+    rule: str | None = None
+    output: str | None = None
+    class_names: list[str] | None = None
+    wrappers: list[Wrapping] = Field(default=[], max_length=16)  # from the outermost in
+    nest: str | None = Field(default=None, exclude=True)  # the key that another program's file had the weights under
+
+
+def _peeled(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
+    wrappers = []
+    while isinstance(net, models.Wrapper) and type(net) in WRAPPERS.values():
+        wrappers.append(net)
+        net = net.net
+    return wrappers, net
+
+
+def save(net: nn.Module, path: PathLike, *, class_names: Sequence[str] | None = None) -> None:
+    """Write `net` to `path`, atomically. `class_names` defaults to those that `uf.train` or `uf.load` left on it."""
+    names = class_names_of(net) if class_names is None else class_names
+    wrappers, inner = _peeled(net)
+    header = Header(
+        format_version=2 if wrappers else 1,
+        rule=feedback.rule_of(inner),
+        output=feedback.output_of(inner),
+        class_names=None if names is None else list(names),
+        wrappers=[Wrapping.of(wrapper) for wrapper in wrappers],
+    )
+    if isinstance(inner, models.Architecture) and type(inner) in models.ARCHITECTURES.values():
+        header.architecture, header.settings = inner.name, inner.settings
+    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
+    tensors = {name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in net.state_dict().items()}
+    write_atomically(path, safetensors.torch.save(tensors, {KEY: header.model_dump_json()}))
+
+
+def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
+    """Read a checkpoint, in eval mode. For a network of your own, pass a new one as `model`, to be filled.
+
+    `path` may then also hold a plain `state_dict`. A defence that was saved around `model` is put around it again.
+    """
+    header, tensors = read(Path(path), foreign=model is not None)
+    layers = []
+    for wrapping in header.wrappers:
+        layers.append((wrapping, tensors))
+        tensors = {name.removeprefix("net."): tensor for name, tensor in tensors.items() if name.startswith("net.")}
+    net = _filled(_peeled(model)[1] if model is not None and layers else model, header, tensors, path).eval()
+    net.weights_used = f"{path} ({header.nest})" if header.nest else str(path)  # type: ignore[assignment]
+    if header.class_names is not None:
+        net.class_names = tuple(header.class_names)  # type: ignore[assignment]
+    for wrapping, own in reversed(layers):
+        try:
+            net = choose("defence", wrapping.name, WRAPPERS).restore(net, wrapping.settings, own)
+        except (InputError, TypeError, KeyError, RuntimeError) as error:
+            raise InputError(f"{path} describes a {wrapping.name} that can't be built: {error}") from error
+    return net.eval()
+
+
+def _filled(model: nn.Module | None, header: Header, tensors: dict[str, Tensor], path: PathLike) -> nn.Module:
+    if model is None:
+        if header.architecture is None:
+            raise InputError(
+                f"{path} holds weights but not their network. Load it with uf.load(path, model=MyNet()) or, on the "
+                f"command line, with file.py:function --weights {path}."
+            )
+        try:
+            net: nn.Module = outline(header.architecture, **dict[str, Any](header.settings))
+        except InputError as error:
+            raise InputError(f"{path} describes a network that can't be built: {error}") from error
+    else:
+        net, tensors = model, adapted(tensors, model)
+    present = feedback.rule_of(net)
+    if present not in (None, header.rule):
+        raise InputError(f"The network has the feedback rule {present}, but {path} has {header.rule or 'none'}.")
+    convert = present != header.rule
+    require_fit(net, {k: t for k, t in tensors.items() if not (convert and k.split(".")[-1] == "feedback")}, path)
+    if convert and header.rule:
+        require_fit(feedback.convert(net, header.rule, output=header.output), tensors, path)
+    net.load_state_dict(tensors, assign=model is None)
+    return net
+
+
+def read(path: Path, foreign: bool) -> tuple[Header, dict[str, Tensor]]:
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint file at {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(KEY, '{"format_version": 1}')
+            return Header.parse(text, path), {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        if path.suffix == ".safetensors" or not (foreign or path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")):
+            raise InputError(f"{path} is cut off, or is not a safetensors file.") from error
+    nest, tensors = state_in(read_pickled(path), path)
+    return Header(nest=nest), tensors

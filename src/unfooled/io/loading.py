@@ -1,0 +1,173 @@
+"""Opening a model by the name that a user types: a checkpoint, a function of theirs, or a model from timm."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from unfooled.errors import InputError
+from unfooled.io.checkpoints import load, read
+from unfooled.models import Architecture, Prepared, Wrapper
+from unfooled.runtime.files import PathLike
+from unfooled.runtime.prediction import class_names_of
+from unfooled.runtime.seeding import derive_seed, seeded
+
+FORMS = "a checkpoint file, file.py:function, package.module:function or timm:NAME"
+
+
+def open_model(
+    name: PathLike,
+    *,
+    weights: PathLike | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    bgr: bool = False,
+    classes: Sequence[str] | None = None,
+    seed: int = 0,
+) -> nn.Module:
+    """The model that `name` stands for, in eval mode, taking images in [0, 1].
+
+    `name` is a checkpoint's path, "file.py:function", "package.module:function" or "timm:NAME". The function takes no
+    arguments and returns the module; `seed` fixes the weights that it draws. `weights` is a file to fill it from.
+    `mean` and `std` are for a model that expects normalised input, and `bgr` for one that takes OpenCV's colours.
+    `classes` give timm's model a new head, to be trained.
+    """
+    source, colon, function = str(name).rpartition(":")
+    if (
+        Path(name).is_file()
+        or not colon
+        or not (source.startswith("timm") or function.replace(".", "_").isidentifier())
+    ):
+        if str(name).endswith(".py"):
+            raise InputError(f"Name the function that builds the model too, as in {name}:build.")
+        if not Path(name).is_file():
+            raise InputError(f"There is no checkpoint file at {name}. A model is {FORMS}.")
+        if weights is not None or mean is not None or std is not None or bgr:
+            raise InputError(
+                f"{name} has its own weights and normalisation, so --weights, --mean, --std and --bgr don't apply."
+            )
+        return load(name)
+    with seeded(derive_seed("weights", seed), torch.device("cpu")):
+        net, preparation = (
+            _from_timm(str(name)[5:], weights, classes)
+            if str(name).startswith("timm:")
+            else (_called(source, function), {})
+        )
+    if weights is not None:
+        net = load(weights, model=net)
+    given: dict[str, Any] = {
+        key: value for key, value in (("mean", mean), ("std", std), ("bgr", bgr or None)) if value is not None
+    }
+    if any(isinstance(module, Prepared | Architecture) for module in net.modules()):
+        if given and not any(given.items() <= m.settings.items() for m in net.modules() if isinstance(m, Prepared)):
+            raise InputError(f"{weights or name} brings its own normalisation. Leave out --mean, --std and --bgr.")
+        return net.eval()
+    if names := class_names_of(net):
+        net.class_names = names  # type: ignore[assignment]
+    if isinstance(net, Wrapper) and not (given or preparation):
+        return net.eval()
+    return Prepared(net, **(preparation | given)).eval()
+
+
+def _module(source: str) -> ModuleType:
+    """Import what the user named, so that it can import its neighbours, as it could if it were run."""
+    path = Path(source).expanduser().resolve()
+    if source.endswith(".py") and not path.is_file():
+        raise InputError(f"There is no file {source}.")
+    folder = str(path.parent if source.endswith(".py") else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    spec: Any = importlib.util.spec_from_file_location(f"_unfooled_{path.stem}", path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _called(source: str, function: str) -> nn.Module:
+    try:
+        found: Any = _module(source)
+        for part in function.split("."):
+            if not hasattr(found, part):
+                own = [key for key, value in vars(found).items() if getattr(value, "__module__", "") == found.__name__]
+                raise InputError(f"{source} has no {function!r}. It has: {', '.join(own[:20]) or 'no function'}.")
+            found = getattr(found, part)
+        net = found if isinstance(found, nn.Module) or not callable(found) else found()
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:  # the user's own code
+        frames = [frame for frame in inspect.trace(0) if Path(frame.filename).name == Path(source).name]
+        place = f" at line {frames[-1].lineno}" if frames else ""
+        raise InputError(f"{source}:{function} failed{place} with {type(error).__name__}: {error}") from error
+    if not isinstance(net, nn.Module):
+        raise InputError(f"{source}:{function} must return a torch.nn.Module, not {type(net).__name__}.")
+    return net.module if isinstance(net, nn.DataParallel) else net
+
+
+def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | None) -> tuple[nn.Module, dict[str, Any]]:
+    try:
+        import timm
+        from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+    except (ImportError, RuntimeError) as error:  # the second, from a torchvision that was built for another PyTorch
+        raise InputError(
+            f"timm:{name} needs timm and a torchvision that fits PyTorch: pip install timm ({error})"
+        ) from error
+    try:
+        net = timm.create_model(name, pretrained=weights is None)
+    except (RuntimeError, OSError, ValueError) as error:
+        raise InputError(f"timm could not make {name!r}: {error}") from error
+    if classes:
+        net.reset_classifier(len(classes))
+        net.class_names = tuple(classes)
+    elif weights is not None and (count := _head_size(weights, net)) != net.num_classes:
+        net.reset_classifier(count)  # it was fine-tuned on other classes
+    elif names := net.pretrained_cfg.get("label_names"):
+        net.class_names = _in_order(names)
+    elif subset := infer_imagenet_subset(net):
+        info = ImageNetInfo(subset)
+        lemmas = {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+        net.class_names = tuple(words.partition(",")[0] for words in lemmas.values())
+        net.class_aliases = tuple((synset, words, *words.split(",")) for synset, words in lemmas.items())
+    if not net.num_classes:
+        raise InputError(
+            f"timm:{name} has no classifier head, so it gives features and not class scores. "
+            f"Give --weights that have a head, or train one: unfooled train --model timm:{name}"
+        )
+    if weights is None:
+        net.weights_used = "timm's pretrained weights"
+    config = resolve_model_data_config(net)
+    return net, {
+        "mean": config["mean"],
+        "std": config["std"],
+        "shape": config["input_size"],
+        "crop": config["crop_pct"],
+        "crop_mode": config["crop_mode"],
+        "interpolation": config["interpolation"],
+    }
+
+
+def _in_order(names: Sequence[str] | Mapping[Any, Any]) -> tuple[str, ...]:
+    """timm's `label_names` are a list, or a dict from indices to names in which some may be missing."""
+    if not isinstance(names, Mapping):
+        return tuple(names)
+    if all(isinstance(value, int) for value in names.values()):
+        names = {index: name for name, index in names.items()}
+    if not all(str(index).isdecimal() for index in names):
+        return tuple(names)
+    by_index = {int(index): str(name) for index, name in names.items()}
+    return tuple(by_index.get(index, str(index)) for index in range(min(max(by_index), 10**6) + 1))
+
+
+def _head_size(weights: PathLike, net: Any) -> int:
+    head = net.pretrained_cfg.get("classifier")
+    ending = f"{head if isinstance(head, str) else head[0]}.weight" if head else None
+    sizes = [len(t) for name, t in read(Path(weights), foreign=True)[1].items() if f".{name}".endswith(f".{ending}")]
+    return sizes[-1] if sizes else net.num_classes

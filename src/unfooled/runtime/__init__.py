@@ -1,0 +1,1 @@
+"""Running someone else's model: input checks, modes, seeds, batches, files and processes."""

@@ -1,0 +1,58 @@
+"""Where a model runs, and in which precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.errors import InputError
+from unfooled.runtime.storage import as_floats
+
+
+def first_weight(model: nn.Module) -> Tensor | None:
+    """A float tensor of the model's, which tells its device and precision."""
+    return next((t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, or CUDA where there is one. Under `torchrun`, plain "cuda" is this process's own GPU."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        if name == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {str(name)!r} can't be used: {str(error).splitlines()[0]}") from error
+
+
+def place(images: Tensor, model: nn.Module) -> Tensor:
+    """`images` on the model's device, in float32, or in float64 for a model that has it. Bytes become floats."""
+    weight, images = first_weight(model), as_floats(images)
+    like = images if weight is None else weight
+    return images.to(like.device, torch.promote_types(like.dtype, torch.float32))
+
+
+def precision_of(model: nn.Module) -> torch.dtype | None:
+    """The type of the model's weights, if it has any."""
+    weight = first_weight(model)
+    return None if weight is None else weight.dtype
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """TF32's rounding would drown small differences, and look like jumps in the scores."""
+    if device.type != "cuda":
+        yield
+        return
+    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)

@@ -1,0 +1,31 @@
+"""Threats: what an attacker may do to an image. No code outside this package asks which threat it has."""
+
+from unfooled.errors import InputError
+from unfooled.threats.base import Query, Threat, require_threat
+from unfooled.threats.l1 import L1
+from unfooled.threats.l2 import L2
+from unfooled.threats.linf import Linf
+
+__all__ = ["L1", "L2", "NORMS", "Linf", "Query", "Threat", "require_threat", "stored_threat"]
+
+NORMS: dict[str, type[Threat]] = {kind.norm: kind for kind in (Linf, L2, L1)}
+
+
+def stored_threat(norm: str, radius: float) -> Threat:
+    """Rebuild the threat that a file names.
+
+    Args:
+        norm: The threat's name in the file.
+        radius: Its radius.
+
+    Returns:
+        The threat. A file never leads to code, so for a user's own kind this is a stand-in that can only be shown.
+    """
+    if norm in NORMS:
+        return NORMS[norm](radius)
+
+    def refuse(*_: object) -> None:
+        raise InputError(f"The threat {norm!r} is not one of unfooled's. To attack with it, use its own class.")
+
+    members = {"norm": norm, "symbol": norm, "measure": refuse, "project": refuse, "step": refuse}
+    return type("Stored", (Threat,), members)(radius)

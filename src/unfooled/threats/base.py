@@ -1,0 +1,305 @@
+"""What every threat has: a radius, a geometry, and the defaults that attacks take from it."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from unfooled.errors import InputError, require_size
+from unfooled.threats.geometry import Size, channel_signs, per_image, uniform_noise
+
+Window = tuple[slice, ...]  # an index of a batch of images
+
+
+@dataclass(frozen=True)
+class Query:
+    """The random choices for one query of a black-box search, which all its images share.
+
+    Attributes:
+        number: How many queries came before.
+        area: The share of the image that a square should cover. It shrinks as the search goes on.
+        places: Two pairs (down, across) of numbers in [0, 1), for the places of up to two squares.
+        generator: The source of any further randomness.
+    """
+
+    number: int
+    area: float
+    places: Sequence[float]
+    generator: torch.Generator
+
+    def square(self, like: Tensor, which: int = 0, *, odd: bool = False) -> Window:
+        """The first or second square in images like `like`. An `odd` one has a middle pixel, and a side from 3 up."""
+        height, width = like.shape[2:]
+        side = max(round(math.sqrt(self.area * height * width)), 3 if odd else 1)
+        side, (down, across) = min(side | odd, height, width), self.places[2 * which : 2 * which + 2]
+        top, left = int(down * (height - side + 1)), int(across * (width - side + 1))
+        return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    """The changes that an attacker may make: all images in [0, 1] within a radius of the clean one.
+
+    A subclass defines `measure`, `project` and `step`, and may override any default below. Every method takes batches,
+    with the images along the first axis.
+
+    Args:
+        radius: The largest allowed change, ε. It is one number or, in an attack, a tensor or list with one for each
+            image. Without a radius, an attack seeks the smallest change.
+
+    Attributes:
+        norm: The threat's name in reports. By default it is the class's name in lower case.
+        symbol: Its name in tables and pages. By default it is the class's name.
+        largest_radius: The radius beyond which no further change is possible.
+        separable: Each pixel has a limit of its own, and so may have a step size of its own.
+        sparse: The strongest examples change few pixels. Attacks then keep their steps sparse, and restart more often.
+        path_length: The length of all of PGD's steps together, in radii, unless it is given a step size.
+        first_step: The size of APGD's first step, in radii.
+        minimum_norm_step: The size of FMN's first step: its L2 length or, if `sparse`, its share of the radius.
+
+    Raises:
+        InputError: A radius is negative, not finite, or too large.
+    """
+
+    radius: Size | None = None
+
+    norm: ClassVar[str]
+    symbol: ClassVar[str]
+    largest_radius: ClassVar[float] = 1e9  # beyond any image's size, and its square still fits in a float
+    separable: ClassVar[bool] = False
+    sparse: ClassVar[bool] = False
+    path_length: ClassVar[float] = 2.5
+    first_step: ClassVar[float] = 2.0
+    minimum_norm_step: ClassVar[float] = 1.0
+
+    def __init_subclass__(cls) -> None:
+        cls.norm, cls.symbol = vars(cls).get("norm", cls.__name__.lower()), vars(cls).get("symbol", cls.__name__)
+
+    def __post_init__(self) -> None:
+        if self.radius is None:
+            return
+        radius: Any = self.radius.tolist() if hasattr(self.radius, "tolist") else self.radius
+        several = isinstance(radius, list | tuple) and len(radius) > 0
+        for each in radius if several else [radius]:
+            self._require_radius(each)
+        object.__setattr__(self, "radius", torch.tensor(radius, dtype=torch.float64) if several else float(radius))
+
+    def _require_radius(self, radius: float) -> None:
+        require_size("The radius", radius, zero=True, most=self.largest_radius)
+
+    def __str__(self) -> str:
+        if isinstance(self.radius, Tensor):
+            return f"{self.symbol} {' to '.join(self.spell(float(end)) for end in self.radius.aminmax())}"
+        return self.symbol if self.radius is None else f"{self.symbol} {self.spell(self.radius)}"
+
+    @classmethod
+    def spell(cls, radius: float) -> str:
+        """Write a radius as people do.
+
+        Args:
+            radius: Any radius of this kind of threat.
+
+        Returns:
+            A text such as "0.5" or "8/255".
+        """
+        return f"{radius:.4g}"
+
+    def in_words(self) -> str:
+        """Say what the threat allows, for a reader who has not met norms.
+
+        Returns:
+            The rest of a sentence that begins "An attacker may".
+        """
+        return f"make any change of a size up to {self.spell(self.eps)}"
+
+    @property
+    def radii(self) -> Size:
+        """The radius, or each image's. It raises `InputError` if the threat has none."""
+        if self.radius is None:
+            raise InputError(f"This needs a threat with a radius, such as {type(self).__name__}(0.1).")
+        return self.radius
+
+    @property
+    def eps(self) -> float:
+        """The one radius of all images. It raises `InputError` if the threat has none, or one for each image."""
+        if isinstance(radius := self.radii, Tensor):
+            raise InputError("This needs one radius for all images. Only the attacks take a radius for each image.")
+        return radius
+
+    def with_radius(self, radius: Size | None) -> Self:
+        """Copy the threat with another radius, which is not checked, since that would wait for a GPU.
+
+        Args:
+            radius: One number, a tensor with one for each image, or None.
+
+        Returns:
+            The copy.
+        """
+        other = copy.copy(self)
+        object.__setattr__(other, "radius", radius)
+        return other
+
+    def scaled(self, factor: float) -> Self:
+        """Multiply the radius, up to `largest_radius`.
+
+        Args:
+            factor: A number of at least 0.
+
+        Returns:
+            The same threat with the new radius.
+        """
+        return self.with_radius(min(self.eps * factor, self.largest_radius))
+
+    def select(self, index: Tensor | slice) -> Self:
+        """Keep what the threat has for some of its images.
+
+        Args:
+            index: Which images, in which order.
+
+        Returns:
+            The threat for those images. One that is the same for all images is returned as it is.
+        """
+        return self.with_radius(self.radius[index]) if isinstance(self.radius, Tensor) else self
+
+    @abstractmethod
+    def measure(self, change: Tensor) -> Tensor:
+        """Measure the size of changes.
+
+        Args:
+            change: Changed images minus their clean ones.
+
+        Returns:
+            One number for each image, which the radius bounds.
+        """
+
+    @abstractmethod
+    def project(self, x: Tensor, origin: Tensor) -> Tensor:
+        """Bring images into the threat and into [0, 1]. Every figure rests on this method being right.
+
+        Args:
+            x: Any images. They must not be changed in place.
+            origin: Their clean images.
+
+        Returns:
+            Allowed images near `x`. An image that is already allowed stays as it is.
+        """
+
+    @abstractmethod
+    def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
+        """Take a step of steepest ascent.
+
+        Args:
+            x: The present images. They must not be changed in place.
+            gradient: The gradient of the loss at `x`.
+            size: The step's size by `measure`: one number, or one for each image.
+
+        Returns:
+            The moved images, which are not yet projected.
+        """
+
+    def dual(self, gradient: Tensor) -> Tensor:
+        """Compute the dual norm, from which attacks estimate the distance to a decision boundary.
+
+        Args:
+            gradient: The gradient of a linear function of each image.
+
+        Returns:
+            The most that each function gains from a change of size 1.
+        """
+        return (self.step(torch.zeros_like(gradient), gradient, 1.0) * gradient).flatten(1).sum(1)
+
+    def ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float) -> Tensor:
+        """Take a projected step that wastes neither its length nor the radius on leaving [0, 1].
+
+        Args:
+            x: The present images.
+            gradient: The gradient of the loss at `x`.
+            size: The step's size: one number, or one for each image.
+            origin: The clean images.
+            done: The share of the search that is over.
+
+        Returns:
+            The next allowed images.
+        """
+        return self.project(self.step(x, gradient, size), origin)
+
+    def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """Draw a random start.
+
+        Args:
+            origin: The clean images.
+            generator: The source of randomness; by default PyTorch's global one.
+
+        Returns:
+            A random allowed image for each clean one.
+        """
+        return self.project(self.step(origin, uniform_noise(origin, generator), self.radii), origin)
+
+    def first_query(self, origin: Tensor, generator: torch.Generator) -> Tensor:
+        """Choose where a black-box search begins.
+
+        Args:
+            origin: The clean images.
+            generator: The source of randomness.
+
+        Returns:
+            An allowed image for each clean one.
+        """
+        return self.sample(origin, generator)
+
+    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor, query: Query) -> tuple[Tensor, Window]:
+        """Choose what a black-box search tries next. By default, that is a step that lightens or darkens a square.
+
+        Args:
+            best: The best images so far.
+            origin: The clean images.
+            slope: An estimate of the gradient from the queries so far, which the move may lean on.
+            query: The random choices for this query.
+
+        Returns:
+            Allowed images, and a window that holds all that differs from `best`.
+        """
+        direction = torch.zeros_like(best)
+        direction[query.square(best)] = channel_signs(best, 1, 1, query.generator)
+        return self.project(self.step(best, direction, 2 * self.radii), origin), (slice(None),)
+
+    def round(self, x: Tensor, origin: Tensor) -> Tensor:
+        """Round images to 8 bits: to the nearest values or, where those leave the threat, toward the clean image.
+
+        Args:
+            x: Allowed images.
+            origin: Their clean images.
+
+        Returns:
+            Images whose values are multiples of 1/255.
+        """
+        change = (nearest := (x * 255).round() / 255) - origin
+        if self.separable:
+            outside = (self.project(nearest, origin) - nearest).abs() > 1e-6 if self.radius is not None else False
+        else:
+            grown = change.abs() > (x - origin).abs() + 1e-7
+            outside = grown & ~per_image(self.allows(self.measure(change)), x).bool()
+        return nearest - outside * change.sign() / 255
+
+    def allows(self, distance: Tensor) -> Tensor:
+        """Compare distances with the radius, allowing for the rounding of floats.
+
+        Args:
+            distance: What `measure` gave for each image.
+
+        Returns:
+            Whether each is within the radius.
+        """
+        return distance <= (math.inf if self.radius is None else per_image(self.radius, distance) * (1 + 1e-6) + 1e-7)
+
+
+def require_threat(threat: object) -> Threat:
+    """`threat`, if it is one."""
+    if not isinstance(threat, Threat):
+        raise InputError(f"The threat must be a value such as uf.Linf(8 / 255) or uf.L2(0.5), not {threat!r}.")
+    return threat

@@ -1,0 +1,130 @@
+import copy
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+from helpers import DEVICE, Lambda
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import unfooled as uf
+from unfooled.runtime.cuda_graphs import CudaGraph
+from unfooled.runtime.seeding import seeded
+from unfooled.runtime.view import View
+from unfooled.threats.l1 import _by_newton, _by_sorting
+
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+class TracedGraph(CudaGraph):
+    """On a CPU, a trace stands in for the recording: it too keeps the operations and forgets the Python."""
+
+    def _waits(self):
+        return nullcontext([])
+
+    def _record(self, function, places):
+        trace = make_fx(lambda *inputs: function(*inputs))(*places)
+        result = trace(*places)
+        return lambda: result.copy_(trace(*places)), places, result
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls > 20)
+
+
+def hooked():
+    layer = nn.Tanh()
+    layer.register_forward_hook(lambda *_: None)
+    return layer
+
+
+def late_change():
+    """Its factor lives where no watch looks, and changes only after the recording."""
+    factors = iter([1.0] * 5 + [2.0] * 50)
+    return Lambda(lambda x: x * next(factors))
+
+
+@pytest.mark.parametrize("kind", [TracedGraph, pytest.param(CudaGraph, marks=on_a_gpu)])
+@pytest.mark.parametrize(
+    ("build", "replayed"),
+    [
+        (lambda: Lambda(torch.cos), True),
+        (lambda: Lambda(lambda x: x + torch.randn_like(x)), True),
+        (lambda: Lambda(lambda x: x * float(x.sum())), False),
+        (lambda: Lambda(lambda x: x * random.random()), False),
+        (Counting, False),
+        (hooked, False),
+        (late_change, False),
+    ],
+)
+def test_only_what_gives_the_eager_result_is_replayed(kind, build, replayed):
+    model, device = build(), "cuda" if kind is CudaGraph else "cpu"
+    graph = kind(model)
+    for x in torch.rand(8, 3, device=device):
+        graph(model.forward, x)
+    assert (not graph.refused and bool(graph.graphs)) == replayed
+    with seeded(0, x.device):
+        found = graph(model.forward, x).clone()
+    with seeded(0, x.device):
+        assert torch.equal(found, model(x))
+
+
+@pytest.mark.parametrize("limit", [0, 0.5, 3, 100])
+def test_sorting_and_newton_find_the_same_threshold(limit):
+    generator = torch.Generator().manual_seed(0)
+    wanted, space = (
+        torch.rand(2, 20, 50, generator=generator, dtype=torch.float64).sub(0.2).clamp_min(0).round(decimals=1)
+    )
+    limit = torch.tensor([[limit]], dtype=torch.float64)
+    kept, total = _by_sorting(wanted, space, limit)
+    assert torch.allclose(total, torch.minimum(wanted, space).sum(1, keepdim=True).clamp_max(limit))
+    assert not limit or torch.allclose(kept, _by_newton(wanted, space, limit)[0], atol=1e-3)
+
+
+def test_padding_leaves_few_batch_sizes_and_the_same_gradients():
+    sizes, net = set(), uf.models.build("cnn", width=2).double().to(DEVICE).eval()
+    x = torch.rand(40, 1, 28, 28, dtype=torch.float64, device=DEVICE)
+    padded = View(lambda images: sizes.add(len(images)) or net(images), 64, padded=True)
+    for count in range(40, 0, -1):
+        found, expected = (view.gradient(x[:count], torch.square) for view in (padded, View(net, 64)))
+        assert all(map(torch.allclose, found, expected))
+    assert sizes == {40, 20, 10, 5, 2}
+
+
+@on_a_gpu
+@pytest.mark.parametrize(
+    ("model", "rule", "objective"),
+    [
+        ("resnet18", "fa", None),
+        ("cnn", "dfa", uf.training.TRADES(uf.Linf(0.1), steps=2)),
+        ("attention", None, uf.training.PGDTraining(uf.Linf(0.1), steps=2)),
+    ],
+)
+def test_replayed_training_gives_the_same_weights(model, rule, objective, digits, monkeypatch):
+    def trained():
+        net = uf.models.build(model, seed=0, shape=digits.shape, **({} if model == "attention" else {"width": 4}))
+        net = (uf.feedback.convert(net, rule) if rule else net).double()
+        uf.train(net, digits, objective, steps=12, ramp=0, mixed_precision=False, device="cuda")
+        return net.state_dict()
+
+    replays = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    found = trained()
+    assert len(replays) >= 4
+    monkeypatch.setattr(CudaGraph, "__call__", lambda _, function, *inputs: function(*inputs))
+    torch.testing.assert_close(found, trained())
+
+
+@on_a_gpu
+def test_a_replayed_vote_makes_the_same_copies(checkpoint, digits):
+    vote = uf.defenses.KernelVote(uf.load(checkpoint).double().cuda(), digits.train.pixels, digits.train.labels)
+    for x in digits.test[:12].images.double().cuda().split(3):
+        draws = vote.draw(x)
+        torch.testing.assert_close(vote.copies(x, draws), copy.deepcopy(vote).copies(x, draws))
+    assert vote._matcher.graph.graphs
