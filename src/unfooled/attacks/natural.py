@@ -17,6 +17,8 @@ from unfooled.runtime.inputs import as_labelled
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import L2
 
+__all__ = ["blur", "brightness", "contrast", "noise", "rotation", "sweep", "translation", "worst_case"]
+
 Amount = Any  # a number; for a translation also a pair (right, down)
 
 
