@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unfooled import attacks, data, defenses, feedback, models, reporting, training
+    from unfooled import attacks, data, defenses, evaluation, feedback, models, reporting, training
     from unfooled.defenses.search import defend
     from unfooled.errors import InputError
     from unfooled.evaluation import Report, audit, compare
@@ -28,6 +28,7 @@ __all__ = [
     "data",
     "defend",
     "defenses",
+    "evaluation",
     "feedback",
     "load",
     "models",

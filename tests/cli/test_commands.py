@@ -163,7 +163,7 @@ def test_ctrl_c_leaves_a_page(run, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("unfooled.evaluation.black_box.polish", interrupt)
+    monkeypatch.setattr("unfooled.evaluation.stages.BlackBoxRefinement.run", interrupt)
     status, out, _ = run("audit NET --data mnist-5k --eps 0.05 --limit 50 --out a")
     assert (status, "interrupted" in out) == (130, True)
     assert "In doubt" in (tmp_path / "a/report.html").read_text("utf-8")

@@ -232,7 +232,7 @@ def test_exit_statuses_tell_a_users_fault_from_ours(run, project, monkeypatch):
     status, _, err = run(AUDIT)
     assert (status, "mine.py, line 11, with KeyError" in err, "Traceback" in err) == (2, True, False)
     define()
-    monkeypatch.setattr("unfooled.evaluation.black_box.polish", None)
+    monkeypatch.setattr("unfooled.evaluation.stages.BlackBoxRefinement.run", None)
     status, _, err = run(f"{AUDIT} --fail-under 1%")
     assert (status, "a fault in unfooled" in err) == (3, True)
 

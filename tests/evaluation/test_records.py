@@ -9,7 +9,7 @@ from scipy import stats
 
 import unfooled as uf
 from unfooled.evaluation import statistics
-from unfooled.evaluation.store import Folder
+from unfooled.evaluation.store import Store
 
 THREAT = uf.Linf(0.01)
 
@@ -43,7 +43,7 @@ def test_anothers_files_are_neither_read_nor_replaced(tmp_path):
 def test_an_interrupted_audit_resumes_to_the_same_result(tmp_path, monkeypatch):
     net = small_cnn()
     x, y = labelled(net, 2100)
-    net, saved, save = net.cpu(), [], Folder.save
+    net, saved, save = net.cpu(), [], Store.save
     unbroken = uf.audit(net, x, y, THREAT, effort="quick")
 
     def interrupt(self, number, outcome):
@@ -52,7 +52,7 @@ def test_an_interrupted_audit_resumes_to_the_same_result(tmp_path, monkeypatch):
         if saved == [0, 1]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Folder, "save", interrupt)
+    monkeypatch.setattr(Store, "save_shard", interrupt)
     with pytest.raises(KeyboardInterrupt):
         uf.audit(net, x, y, THREAT, effort="quick", out=tmp_path)
     for _ in range(2):
@@ -119,7 +119,7 @@ def test_a_damaged_block_is_done_again_and_one_of_other_code_is_refused(tmp_path
     model = Lambda(lambda z, net: net(z) * torch.where(near(z, x[number]), gain[0], 1)[:, None], net)
     expected = uf.audit(model, x, y, THREAT, effort="quick")
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "finish", lambda *_: None)
+        patch.setattr(Store, "finish", lambda *_: None)
         uf.audit(model, x, y, THREAT, effort="quick", out=tmp_path)
     gain[0] = -1.0
     assert expected.robust[number]

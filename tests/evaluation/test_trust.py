@@ -26,7 +26,9 @@ from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, check
 from unfooled.evaluation.diagnostics.fidelity import gradient_cosine
 from unfooled.evaluation.diagnostics.findings import findings_from
 from unfooled.evaluation.diagnostics.paths import Paths
-from unfooled.evaluation.self_check import SelfCheckResult, most_missed
+from unfooled.evaluation.sampling import SelfCheckResult, most_missed
+from unfooled.runtime.model_info import ModelInfo
+from unfooled.runtime.runner import Runner
 from unfooled.runtime.view import View
 
 THREAT = uf.Linf(0.2)
@@ -73,7 +75,7 @@ def test_fidelity_is_the_cosine_between_the_gradients_with_or_without_rounding(c
             lead = ((x * levels).round() / levels if levels else x).flatten(1) @ weights
             return torch.stack([lead, -lead], 1)
 
-        return View(scores, 64)
+        return View(scores, ModelInfo(), Runner(64))
 
     x, end, delay = 0.25 + torch.rand(3, 16, 3, 8, 8, device=DEVICE) / 2
     paths = Paths(x, end, delay, torch.zeros(16, dtype=torch.long, device=DEVICE))

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from unfooled.attacks.targeted import softened
 from unfooled.gradients.replay import replayed
+from unfooled.gradients.soft_activations import softened
+from unfooled.runtime.model_info import ModelInfo
+from unfooled.runtime.runner import Runner
 from unfooled.runtime.view import View
 
 ACTIVATIONS = {
@@ -36,7 +38,11 @@ ACTIVATIONS = {
 def soft_gradient(function, x, width):
     """The scores and gradient of `function` on a linear layer's outputs, and the widths that were used."""
     offset = torch.full((192,), 0.5, device=DEVICE)
-    view = softened(View(lambda x: function(x.flatten(1) - offset), 5), x, torch.Generator(DEVICE).manual_seed(0))
+    view = softened(
+        View(lambda x: function(x.flatten(1) - offset), ModelInfo(), Runner(5)),
+        x,
+        torch.Generator(DEVICE).manual_seed(0),
+    )
     view.model.width = width
     return *view.gradient(x, lambda scores: scores.sum(1)), [width * each for each in view.model.deviations.values()]
 
@@ -92,8 +98,8 @@ def test_activations_inside_torchscript_are_softened_as_they_are_outside():
     x, _ = labelled(net, 8)
     script, gradients = torch.jit.trace(net, x), []
     for model in net, Lambda(lambda x: replayed(script, x)):
-        view = softened(View(model, 8), x, torch.Generator(DEVICE).manual_seed(0))
+        view = softened(View(model, ModelInfo(), Runner(8)), x, torch.Generator(DEVICE).manual_seed(0))
         view.model.width = 1.5
         gradients.append(view.gradient(x, lambda scores: scores[:, 0])[1])
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
-    assert not torch.allclose(gradients[0], View(net, 8).gradient(x, lambda scores: scores[:, 0])[1], atol=1e-2)
+    assert not torch.allclose(gradients[0], View.of(net, x).gradient(x, lambda scores: scores[:, 0])[1], atol=1e-2)

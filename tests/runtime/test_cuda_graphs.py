@@ -10,6 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import unfooled as uf
 from unfooled.runtime.cuda_graphs import CudaGraph
+from unfooled.runtime.model_info import ModelInfo
+from unfooled.runtime.runner import Runner
 from unfooled.runtime.seeding import seeded
 from unfooled.runtime.view import View
 from unfooled.threats.l1 import _by_newton, _by_sorting
@@ -89,9 +91,11 @@ def test_sorting_and_newton_find_the_same_threshold(limit):
 def test_padding_leaves_few_batch_sizes_and_the_same_gradients():
     sizes, net = set(), uf.models.build("cnn", width=2).double().to(DEVICE).eval()
     x = torch.rand(40, 1, 28, 28, dtype=torch.float64, device=DEVICE)
-    padded = View(lambda images: sizes.add(len(images)) or net(images), 64, padded=True)
+    padded = View(
+        lambda images: sizes.add(len(images)) or net(images), ModelInfo(batch_independent=True), Runner(64, pads=True)
+    )
     for count in range(40, 0, -1):
-        found, expected = (view.gradient(x[:count], torch.square) for view in (padded, View(net, 64)))
+        found, expected = (view.gradient(x[:count], torch.square) for view in (padded, View.of(net, x)))
         assert all(map(torch.allclose, found, expected))
     assert sizes == {40, 20, 10, 5, 2}
 

@@ -51,7 +51,7 @@ def norms_left(view):
 )
 def test_the_copy_answers_like_the_original(build, left):
     model, x = build().eval().to(DEVICE), torch.rand(5, 3, 8, 8, device=DEVICE)
-    before, view = snapshot(model), View(model, 8)
+    before, view = snapshot(model), View.of(model, x, 8)
     twin = optimized(view, x[:1])
     assert norms_left(twin) == left
     ours, theirs = (

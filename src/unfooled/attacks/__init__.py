@@ -9,9 +9,12 @@ from unfooled.attacks.deepfool import DeepFool
 from unfooled.attacks.export import Export, export_png
 from unfooled.attacks.fgsm import BIM, FGSM
 from unfooled.attacks.fmn import FMN
+from unfooled.attacks.job import Job
+from unfooled.attacks.judge import Judge
 from unfooled.attacks.pgd import PGD
 from unfooled.attacks.square import Square
 from unfooled.gradients.adaptive import BPDA, EOT, Function
+from unfooled.runtime.view import View
 
 __all__ = [
     "APGD",
@@ -28,8 +31,11 @@ __all__ = [
     "DeepFool",
     "Export",
     "Function",
+    "Job",
+    "Judge",
     "Result",
     "Square",
+    "View",
     "export_png",
     "natural",
 ]

@@ -6,24 +6,34 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unfooled.attacks.bounded import Ascent, BoundedAttack
-from unfooled.attacks.engine import Job, Rows, Rule, pick
-from unfooled.threats import L1
-from unfooled.threats.geometry import unit
+from unfooled.attacks.bounded import Ascent, BoundedAttack, BoundedState
+from unfooled.attacks.job import Job
+from unfooled.threats.geometry import unit, where_images
 
 
 @dataclass(frozen=True)
 class APGD(BoundedAttack):
-    """PGD that sets its own step size, for each image."""
+    """Auto-PGD: PGD with momentum, which sets its own step size for each image.
+
+    Args:
+        steps: The number of gradient steps.
+        loss: Cross-entropy, the negative margin, or the difference of logits ratio of Croce and Hein.
+        restarts: How many random starts an image gets, until one succeeds.
+        early_stop: End an image at its first success. Otherwise every image gets every step, and the strongest point
+            is kept.
+        give_up: Drop an image when its margin falls too slowly to reach zero in the remaining steps.
+
+    Raises:
+        InputError: A setting is out of range.
+    """
 
     name = "apgd"
 
     steps: int = 100
     loss: Literal["ce", "margin", "dlr"] = "ce"
 
-    def begin(self, job: Job, rows: Rows) -> Rule:
-        rows.x = job.judge.threat.sample(rows.origin, job.generator)
-        return _Adaptive(job, self, rows)
+    def algorithm(self, job: Job) -> "_APGD":
+        return _APGD(job, self)
 
 
 def checkpoints(steps: int) -> dict[int, int]:
@@ -35,36 +45,55 @@ def checkpoints(steps: int) -> dict[int, int]:
     return found
 
 
-class _Adaptive(Ascent):
-    luck = 0.3
+class _State(BoundedState):
+    size: Tensor
+    previous: Tensor  # the point before `x`
+    previous_margin: Tensor
+    best_gradient: Tensor
+    trend: Tensor  # the running mean of the gradients, in a sparse threat
+    gains: Tensor  # the steps that lowered the margin, since the last checkpoint
+    halved: Tensor  # at the last checkpoint
+    reviewed_cost: Tensor  # likewise
 
-    def __init__(self, job: Job, attack: APGD, rows: Rows) -> None:
-        super().__init__(job, attack.steps, attack, attack.loss, rows)
-        self.grace = 0.5 if isinstance(self.threat, L1) else 0.3  # the first, large steps gain little
+
+class _APGD(Ascent[_State]):
+    late_gain = 0.3
+
+    def __init__(self, job: Job, attack: APGD) -> None:
+        super().__init__(job, attack.steps, attack, attack.loss)
+        self.least_steps = 0.5 if job.judge.threat.sparse else 0.3  # the first, large steps gain little
         self.checkpoints = checkpoints(attack.steps)
-        rows.size = torch.full_like(rows.x[:, 0, 0, 0], (1 if isinstance(self.threat, L1) else 2) * self.threat.eps)
-        rows.gains, rows.halved = torch.zeros_like(rows.size), torch.ones_like(rows.focused)
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        if isinstance(self.threat, L1):  # momentum on the points would undo their sparsity, so it is on the gradients
-            rows.gradient = rows.trend = (
-                torch.lerp(unit(rows.gradient), rows.trend, 0.5) if step else unit(rows.gradient)
+    def init(self, index: Tensor) -> _State:
+        state = _State(self.job, index)
+        state.x = state.threat.sample(state.origin, self.job.generator)
+        state.gains, state.halved = torch.zeros_like(state.cost), state.active
+        state.size = state.gains + state.threat.first_step * state.threat.radii
+        return state
+
+    def step(self, state: _State, number: int) -> Tensor:
+        if state.threat.sparse:  # momentum on the points would undo their sparsity, so it is on the gradients
+            state.gradient = state.trend = (
+                torch.lerp(unit(state.gradient), state.trend, 0.5) if number else unit(state.gradient)
             )
-        if step == 0:
-            rows.previous, rows.best_gradient, rows.reviewed_cost = rows.x, rows.gradient, rows.cost
+        if number == 0:
+            state.previous, state.best_gradient, state.reviewed_cost = state.x, state.gradient, state.cost
         else:
-            rows.best_gradient = pick(rows.improved, rows.gradient, rows.best_gradient)
-            rows.gains = rows.gains + (rows.gap < rows.previous_gap)
-        rows.previous_gap = rows.gap
-        x, gradient = rows.x, rows.gradient
-        if step in self.checkpoints:
-            stuck = ~rows.halved & (rows.cost >= rows.reviewed_cost)
-            rows.halved = stuck | (rows.gains <= 0.75 * self.checkpoints[step])
-            rows.size = torch.where(rows.halved, rows.size / 2, rows.size)
-            rows.gains, rows.reviewed_cost = torch.zeros_like(rows.gains), rows.cost
-            x, gradient = pick(rows.halved, rows.best, x), pick(rows.halved, rows.best_gradient, gradient)
-        previous, rows.previous = rows.previous, x
-        ahead = self.threat.ascend(x, gradient, rows.size, rows.origin, step / self.steps)
-        if step == 0 or isinstance(self.threat, L1):
+            state.best_gradient = where_images(state.improved, state.gradient, state.best_gradient)
+            state.gains = state.gains + (state.margin < state.previous_margin)
+        state.previous_margin = state.margin
+        x, gradient = state.x, state.gradient
+        if number in self.checkpoints:
+            stuck = ~state.halved & (state.cost >= state.reviewed_cost)
+            state.halved = stuck | (state.gains <= 0.75 * self.checkpoints[number])
+            state.size = torch.where(state.halved, state.size / 2, state.size)
+            state.gains, state.reviewed_cost = torch.zeros_like(state.gains), state.cost
+            x, gradient = (
+                where_images(state.halved, state.best, x),
+                where_images(state.halved, state.best_gradient, gradient),
+            )
+        previous, state.previous = state.previous, x
+        ahead = state.threat.ascend(x, gradient, state.size, state.origin, number / self.steps)
+        if number == 0 or state.threat.sparse:
             return ahead
-        return self.threat.project(ahead.mul_(0.75).add_(x, alpha=0.5).sub_(previous, alpha=0.25), rows.origin)
+        return state.threat.project(ahead.mul_(0.75).add_(x, alpha=0.5).sub_(previous, alpha=0.25), state.origin)

@@ -1,41 +1,51 @@
-"""What calling an attack does: check the input, cut it into blocks, attack each, and gather the judge's verdicts."""
+"""What calling an attack does: check the input, cut it into shards, attack each, and gather the judge's verdicts."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks.engine import Job, where
+from unfooled.attacks.goals import TARGETED, UNTARGETED
+from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.gradients.adaptive import Function
-from unfooled.runtime.devices import place, precision_of
+from unfooled.runtime.devices import place
 from unfooled.runtime.inputs import as_labels, gathered, require_classes
+from unfooled.runtime.model_info import ModelInfo
 from unfooled.runtime.modes import borrowed
 from unfooled.runtime.optimizing import optimized
 from unfooled.runtime.progress import bar
+from unfooled.runtime.runner import Passes
 from unfooled.runtime.seeding import derive_seed, global_generators, seeded_torch
-from unfooled.runtime.storage import DiskTensor, Pixels, as_floats, collected
-from unfooled.runtime.view import Passes, View
-from unfooled.threats import L1, L2, Linf, Threat, require_threat
+from unfooled.runtime.storage import IN_MEMORY, DiskTensor, Pixels, as_floats, collected
+from unfooled.runtime.view import View
+from unfooled.threats import Threat
+from unfooled.threats.base import require_threat
+from unfooled.threats.geometry import where
 
-WORTH_TUNING = 64  # passes; fewer don't repay the making of a tuned copy
+WORTH_OPTIMIZING = 64  # passes; fewer don't repay the making of a faster copy
 ATTACKS: dict[str, type["Attack"]] = {}  # by their names on the command line
 
 
 @dataclass(frozen=True)
 class Result:
-    """One entry per image. `success` is the real model's verdict on `examples`, and `distance` their change's norm.
+    """What an attack found, with one entry for each image.
 
-    An image that was wrong from the start is a success. Where the attack failed, the example is its strongest or
-    last point if the threat has a radius, and the unchanged image if not.
+    Attributes:
+        example_rows: The examples, of which `example_rows[a:b]` reads a part. Where the attack failed, the example is
+            its strongest or last point if the threat has a radius, and the unchanged image if not.
+        success: Whether the example fools the real model. An image that was wrong from the start is a success.
+        distance: The norm of each example's change.
+        predictions: The model's answer to each example.
+        passes: The `forward` and `backward` passes that the attack spent, and their `total`.
     """
 
     example_rows: Pixels
@@ -46,21 +56,21 @@ class Result:
 
     @cached_property
     def examples(self) -> Tensor:
-        """Those of a large Dataset stay on disk until this is asked for. `example_rows[a:b]` reads a part."""
+        """All the examples. Those of a large Dataset stay on disk until this is asked for."""
         return self.example_rows[:]
 
     @property
     def median_distance(self) -> float:
-        """The median over all images, with a failure counted as infinitely far."""
+        """The median distance over all images, with a failure counted as infinitely far."""
         return float(self.distance.masked_fill(~self.success, math.inf).median())
 
 
-def block_size(images: Tensor) -> int:
+def shard_size(images: Tensor) -> int:
     """How many images are attacked together. Their state should stay in the cache, and yet fill several batches."""
     return max(32, (2**21 if images.device.type == "cpu" else 2**25) // images[0].numel())
 
 
-def _blocks(count: int, size: int) -> Iterator[slice]:
+def _shards(count: int, size: int) -> Iterator[slice]:
     """Nearly equal parts of `count` images, none larger than `size`."""
     parts = -(-count // size)
     ends = (part * (count // parts) + min(part, count % parts) for part in range(parts + 1))
@@ -81,10 +91,12 @@ def _as_targets(targets: Any, labels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Attack(ABC):
+    """An attack's settings, as a frozen dataclass. Call it to attack a model. A subclass defines `run`."""
+
     name: ClassVar[str]
-    norms: ClassVar[tuple[type[Threat], ...]] = (Linf, L2, L1)
+    norms: ClassVar[tuple[type[Threat], ...]] = (Threat,)  # the kinds of threat that it takes
     smallest: ClassVar[bool] = False  # seeks the smallest change, and so needs no radius
-    drops: ClassVar[bool] = True  # finished images, so that a block needs more images than a batch holds
+    compacts: ClassVar[bool] = True  # it drops finished images, so a shard should hold more than one batch
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -102,7 +114,11 @@ class Attack(ABC):
 
     @abstractmethod
     def run(self, job: Job) -> None:
-        """Attack the job's images, offering what is found to its judge."""
+        """Attack one shard of the images.
+
+        Args:
+            job: Has the `view` to take directions from, and the `judge` to offer what is found to.
+        """
 
     def __call__(
         self,
@@ -118,11 +134,27 @@ class Attack(ABC):
         keep_modes: bool = False,
         progress: bool = False,
     ) -> Result:
-        """Attack `model`, in eval mode unless `keep_modes`.
+        """Attack a model.
 
-        With `targets`, success is reaching those classes. `via` is the model to take directions from, in place of
-        `model`: a `BPDA`, an `EOT` or a `Function`, or a second model to transfer from. A transfer attacks that model
-        alone, and runs `model` only to score. `model` alone decides what is a success.
+        Args:
+            model: A module from images in [0, 1] to class scores. It alone decides what is a success, and it is left as
+                it was.
+            images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
+            labels: A class index, or a one-hot row, for each image.
+            threat: What the attack may change. It may have a radius for each image.
+            targets: A class for each image. Success is then reaching that class.
+            via: The model to take directions from: a `BPDA`, an `EOT` or a `Function`, or a second model to transfer
+                from. A transfer attacks that model alone, and runs `model` only to score.
+            seed: The same seed gives the same result.
+            batch_size: The most images that the model sees at once.
+            keep_modes: Don't switch the models to eval mode.
+            progress: Show a progress bar.
+
+        Returns:
+            The examples, and the real model's verdict on each.
+
+        Raises:
+            InputError: The input can't be used, or a gradient attack finds no gradient.
         """
         threat = self.accept(threat)
         if batch_size is not None:
@@ -132,52 +164,60 @@ class Attack(ABC):
             for module in (model,) if via is None else (model, via):
                 stack.enter_context(borrowed(module, keep_modes=keep_modes))
             x, y = gathered(images, labels)
-            classes = y if targets is None else _as_targets(targets, y)
+            classes, goal = (y, UNTARGETED) if targets is None else (_as_targets(targets, y), TARGETED)
             first = place(x[:1], model)
+            threat = threat.for_images(len(x), first)
             stack.enter_context(seeded_torch(derive_seed("model", seed), first.device))
             untouched = [generator.get_state() for generator in global_generators(first.device)]
             generator = torch.Generator(first.device).manual_seed(derive_seed("attack", seed))
-            real = View.of(model, first, batch_size)
-            real.check = lambda count: require_classes(classes, count, "labels" if targets is None else "targets")
+            real = source = View.of(model, first, batch_size)
+            real.runner.check_classes = partial(require_classes, classes, what="targets" if goal.targeted else "labels")
             transfer = via is not None and not any(m is model or isinstance(m, Function) for m in via.modules())
-            view = source = real if via is None else real.showing(via, exact=transfer, precision=precision_of(via))
-            if len(x) * getattr(self, "steps", 1) >= WORTH_TUNING:
-                view = optimized(view, first, resize=batch_size is None)
-                real.batch_size, real.padded = view.batch_size, view.padded and via is None
+            if via is not None:
+                info = real.info.updated(precision=ModelInfo.of(via, first.device).precision)
+                source = View(via, info, real.runner, exact=transfer)
+            worth_it = len(x) * getattr(self, "steps", 1) >= WORTH_OPTIMIZING
+            view = optimized(source, first, resize=batch_size is None) if worth_it else source
+            real = replace(real, info=view.info) if via is None else real
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
-            # Filled in place: small parts that were kept until the end would fragment the heap between the blocks.
+            # Filled in place: small parts that were kept until the end would fragment the heap between the shards.
             kinds = torch.bool, first.dtype, torch.long
             success, distance, predictions = (torch.empty(len(x), dtype=kind, device=x.device) for kind in kinds)
 
             def attack(rows: slice) -> Tensor:
-                block, goals = as_floats(x[rows]).to(first), classes[rows].to(first.device)
-                judge = Judge(real, block, goals, threat, targeted=targets is not None, smallest=self.smallest)
-                own = (
-                    Judge(source, block, goals, threat, targeted=judge.targeted, smallest=self.smallest)
-                    if transfer
-                    else judge
-                )
-                if threat.radius != 0:
+                shard = as_floats(x[rows]).to(first), classes[rows].to(first.device), threat.select(rows)
+                judge = Judge(real, *shard, goal=goal, smallest=self.smallest)
+                own = Judge(source, *shard, goal=goal, smallest=self.smallest) if transfer else judge
+                if isinstance(threat.radius, Tensor) or threat.radius != 0:
                     self.run(Job(own, view, generator))
                 if transfer:
-                    judge.keep_clean_mistakes(where(~judge.offer(judge.everyone, own.examples)))
+                    judge.keep_clean_mistakes(where(~judge.offer(judge.indices, own.examples)))
                 judge.offer_clean(where(judge.fooled < 0))
                 if not all(map(torch.equal, untouched, (g.get_state() for g in global_generators(first.device)))):
                     judge.rescore()
                 success[rows], predictions[rows] = judge.broken, judge.predictions
-                distance[rows] = threat.measure(judge.examples - block)
-                update(advance=len(block))
+                distance[rows] = threat.measure(judge.examples - judge.images)
+                update(advance=len(judge.images))
                 return judge.examples.to(x.device)
 
-            size = block_size(first) if self.drops else min(block_size(first), view.batch_size)
-            found = map(attack, _blocks(len(x), size))
-            examples = (
-                collected(found, x.folder) if isinstance(x, DiskTensor) else collected(found, None, in_memory=math.inf)
-            )
-        return Result(examples, success, distance, predictions, real.passes)
+            size = shard_size(first) if self.compacts else min(shard_size(first), view.batch_size)
+            found = map(attack, _shards(len(x), size))
+            on_disk = isinstance(x, DiskTensor)
+            examples = collected(found, getattr(x, "folder", None), in_memory=IN_MEMORY if on_disk else math.inf)
+        return Result(examples, success, distance, predictions, real.runner.passes)
 
     def accept(self, threat: object) -> Threat:
-        """`threat`, if this attack can work with it."""
+        """Check that this attack can work with a threat.
+
+        Args:
+            threat: What a caller gave.
+
+        Returns:
+            That threat.
+
+        Raises:
+            InputError: It is no threat, is of a norm that the attack does not have, or lacks a radius that it needs.
+        """
         threat, name = require_threat(threat), type(self).__name__
         able = [kind for kind in ATTACKS.values() if isinstance(threat, kind.norms)]
         if not isinstance(threat, self.norms):

@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.engine import Job, Rows, SmallestChange, search, tighten, where
+from unfooled.attacks.engine import Found, search
+from unfooled.attacks.job import Job
+from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, tighten
 from unfooled.threats import L2
 from unfooled.threats.geometry import TINY, l2_norm, per_image, unit
 
-GRAINS = (1, 2, 4)  # sizes of the noise's blots, in pixels
+GRAINS = (1, 2, 4)  # sizes of the noise's grains, in pixels
 ROUND = 48  # steps between two choices of grains
 
 STARTS = 100  # tries at a starting point, for each image
@@ -20,7 +22,16 @@ KEPT = 0.25  # the share of steps that should be kept; each image's step size ad
 
 @dataclass(frozen=True)
 class Boundary(Attack):
-    """`steps` counts queries per image, after a start is found. The start is another of the images, or noise."""
+    """Boundary Attack, which seeks a small L2 change from the model's decisions alone.
+
+    It starts from another of the images, or from noise.
+
+    Args:
+        steps: The most queries for each image, after a start is found.
+
+    Raises:
+        InputError: `steps` is not a whole number above 0.
+    """
 
     name = "boundary"
     norms = (L2,)
@@ -29,33 +40,41 @@ class Boundary(Attack):
     steps: int = 25_000
 
     def run(self, job: Job) -> None:
-        search(Walk(job, self.steps), starting_rows(job, job.standing()))
+        _walk(job, job.judge_clean(), self.steps)
 
 
-def starting_rows(job: Job, index: Tensor) -> Rows:
-    """Rows for those images that have a starting point, each moved up to the boundary."""
-    rows, judge = job.rows(index), job.judge
-    if not len(rows):
-        return rows
-    pool = judge.images
+def search_by_decisions(job: Job, index: Tensor, queries: int) -> None:
+    """Boundary Attack on the images `index`, for any threat with a radius. The judge projects what it finds."""
+    found, threat = _walk(job, index, queries), job.judge.threat
+    # The shortest way to the boundary points along the gradient, so one full step that way may fit the threat better.
+    if len(origin := job.judge.images[found.images]):
+        job.judge.offer(found.images, threat.step(origin, found.best - origin, threat.eps))
+
+
+def _walk(job: Job, index: Tensor, steps: int) -> Found:
+    """Walk from the nearest misclassified image or noise, moved up to the boundary, where an image has such a start."""
+    pool, origin = job.judge.images, job.judge.images[index]
     noise = torch.rand(STARTS, *pool.shape[1:], generator=job.generator, device=pool.device, dtype=pool.dtype)
-    far, found = rows.origin.clone(), torch.zeros_like(index, dtype=torch.bool)
+    starts, found = origin.clone(), torch.zeros_like(index, dtype=torch.bool)
+    classes, of_row = job.judge.classes[index].unique(return_inverse=True)
     for candidates in pool, noise, noise.round() * noise[:, :, :1, :1]:
-        scores = job.view.scores(candidates)
-        classes, of_row = rows.classes.unique(return_inverse=True)
-        usable = torch.stack([job.gap(scores, c.expand(len(scores))) < 0 for c in classes])[of_row]
-        distance = torch.cdist(rows.origin.flatten(1), candidates.flatten(1)).masked_fill_(~usable, torch.inf)
-        fresh = usable.any(1) & ~found
-        far[fresh], found = candidates[distance.argmin(1)[fresh]], found | fresh
         if found.all():
             break
-    rows.best = far
-    rows = rows.take(where(found))
-    rows.x = tighten(job, rows, 0, 8)
-    return rows
+        scores = job.view.scores(candidates)
+        usable = torch.stack([job.margin(scores, c.expand(len(scores))) < 0 for c in classes])[of_row]
+        distance = torch.cdist(origin.flatten(1), candidates.flatten(1)).masked_fill_(~usable, torch.inf)
+        fresh = usable.any(1) & ~found
+        starts[fresh], found = candidates[distance.argmin(1)[fresh]], found | fresh
+    return search(_Walk(job, steps, tighten(job, index[found], starts[found], 0, 8)), index[found])
 
 
-class Walk(SmallestChange):
+class _State(DistanceState):
+    normal: Tensor  # an estimate of the boundary's
+    side: Tensor  # the length of a sideways step, as a share of the distance
+    checked_cost: Tensor
+
+
+class _Walk(MinimumNorm[_State]):
     """A step goes sideways on the sphere around the image, and a little toward it; it is kept if it still fools.
 
     Every answer also tells on which side of the last sideways step the boundary lies. Their running sum estimates
@@ -65,15 +84,24 @@ class Walk(SmallestChange):
     needs_gradient = False
     grains: Tensor  # of each of the noises at hand
 
-    def finished(self, rows: Rows, step: int) -> Tensor | None:
-        if step % 500:
-            return None
-        before, rows.checked_cost = vars(rows).get("checked_cost"), rows.cost
-        return None if before is None else rows.cost > 0.998 * before
-
-    def __init__(self, job: Job, steps: int) -> None:
+    def __init__(self, job: Job, steps: int, starts: Tensor) -> None:
         super().__init__(job, steps)
-        self.kept = torch.ones(len(GRAINS))  # the recent share of each grain's steps that were kept
+        self.starts, self.kept = (
+            starts,
+            torch.ones(len(GRAINS)),
+        )  # the recent share of each grain's steps that were kept
+
+    def init(self, index: Tensor) -> _State:
+        state = _State(self.job, index, self.starts)
+        state.threat, state.checked_cost = L2(), state.cost
+        state.normal, state.side = torch.zeros_like(state.x), torch.full_like(state.cost, 0.05)
+        return state
+
+    def finished(self, state: _State, number: int) -> Tensor | None:
+        if number % 500:
+            return None
+        before, state.checked_cost = state.checked_cost, state.cost
+        return state.cost > 0.998 * before
 
     def _draw(self, like: Tensor, outcomes: list[Tensor]) -> None:
         """Unit noise for the next steps. Most networks heed coarse patterns most; grains that pay are drawn more."""
@@ -92,22 +120,25 @@ class Walk(SmallestChange):
         self.noise, self.grains = unit(torch.cat(parts))[order], torch.repeat_interleave(counts)[order]
         self.outcomes: list[Tensor] = []
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        if step == 0:
-            rows.normal, rows.side = torch.zeros_like(rows.x), torch.full_like(rows.gap, 0.05)
-            self._draw(rows.x, [])
+    def step(self, state: _State, number: int) -> Tensor:
+        if number == 0:
+            self._draw(state.x, [])
         else:
-            kept = rows.improved.to(rows.x.dtype)
+            kept = state.improved.to(state.x.dtype)
             surprise = kept - KEPT
-            rows.normal = torch.addcmul(rows.normal * 0.98, per_image(surprise, rows.x), self.noise[len(self.outcomes)])
-            rows.side = (rows.side * (0.2 * surprise).exp_()).clamp_(1e-4, 0.5)
+            state.normal = torch.addcmul(
+                state.normal * 0.98, per_image(surprise, state.x), self.noise[len(self.outcomes)]
+            )
+            state.side = (state.side * (0.2 * surprise).exp_()).clamp_(1e-4, 0.5)
             self.outcomes.append(kept.mean())
             if len(self.outcomes) == len(self.noise):
-                self._draw(rows.x, self.outcomes)
-        distance = rows.cost.nan_to_num(0, 0)
-        sideways = torch.add(self.noise[len(self.outcomes)], rows.normal, alpha=0.1)
+                self._draw(state.x, self.outcomes)
+        distance = state.cost.nan_to_num(0, 0)
+        sideways = torch.add(self.noise[len(self.outcomes)], state.normal, alpha=0.1)
         change = (
-            torch.addcmul(rows.best, sideways, per_image(rows.side * distance, rows.x)).clamp_(0, 1).sub_(rows.origin)
+            torch.addcmul(state.best, sideways, per_image(state.side * distance, state.x))
+            .clamp_(0, 1)
+            .sub_(state.origin)
         )
-        scale = distance * (1 - rows.side.square()) / l2_norm(change).clamp_min_(TINY)
-        return torch.addcmul(rows.origin, change, per_image(scale, change)).clamp_(0, 1)
+        scale = distance * (1 - state.side.square()) / l2_norm(change).clamp_min_(TINY)
+        return torch.addcmul(state.origin, change, per_image(scale, change)).clamp_(0, 1)

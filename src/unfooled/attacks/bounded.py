@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.engine import Job, Rows, Rule, search, where
+from unfooled.attacks.engine import Algorithm, AttackState, search
+from unfooled.attacks.job import Job
 from unfooled.gradients import losses
 from unfooled.runtime.view import Loss
 
@@ -16,74 +18,74 @@ LOSSES: dict[str, Loss] = {"ce": losses.log_odds, "margin": losses.margin_loss, 
 
 @dataclass(frozen=True, kw_only=True)
 class BoundedAttack(Attack):
-    """`early_stop` ends an image at its first success. `give_up` ends one that can't succeed at its present pace.
-
-    Without `early_stop`, every image gets every step.
-    """
+    """An attack that searches within a radius. Each subclass documents these three settings with its own."""
 
     restarts: int = 1
     early_stop: bool = True
     give_up: bool = True
 
     @abstractmethod
-    def begin(self, job: Job, rows: Rows) -> Rule:
-        """Put `rows` at their starting points, and return the rule that moves them."""
+    def algorithm(self, job: Job) -> Algorithm[Any]:
+        """One search, from a fresh start."""
 
     def run(self, job: Job) -> None:
-        standing = job.standing()
+        index = job.judge_clean()
         for _ in range(self.restarts):
-            rows = job.rows(standing)
-            if len(rows):
-                search(self.begin(job, rows), rows)
+            if len(index):
+                search(self.algorithm(job), index)
             if self.early_stop:
-                standing = where(~job.judge.broken)
+                index = job.judge.survivors
 
 
-class BoundedRule(Rule):
-    grace = 0.2  # the share of the steps that every image gets
-    luck = 0.2  # the share of its gains so far that a stalled image might still add
+class BoundedState(AttackState):
+    checked_cost: Tensor  # at the last look at the row's progress
+    stalled: Tensor  # at any such look
+
+
+State = TypeVar("State", bound=BoundedState)
+
+
+class Bounded(Algorithm[State]):
+    """An algorithm that may drop an image when its margin falls too slowly to reach zero in the remaining steps."""
+
+    least_steps = 0.2  # the share of the steps that every image gets
+    late_gain = 0.2  # the share of its gains so far that a stalled image might still add
 
     def __init__(self, job: Job, steps: int, attack: BoundedAttack) -> None:
         super().__init__(job, steps)
         self.early_stop, self.give_up = attack.early_stop, attack.early_stop and attack.give_up and job.view.exact
         self.window = max(4, round(steps / 10))
 
-    def finished(self, rows: Rows, step: int) -> Tensor | None:
-        """Every few steps, give up on the rows that neither their present pace nor luck would bring to a break."""
-        if not self.give_up or step % self.window:
+    def finished(self, state: State, number: int) -> Tensor | None:
+        if number == 0:
+            state.checked_cost, state.stalled = state.cost, ~state.active
+        if not self.give_up or number % self.window:
             return None
-        before, rows.checked_cost = rows.checked_cost if step else rows.cost, rows.cost
-        if step < max(2 * self.window, self.grace * self.steps):
+        progress, state.checked_cost = state.checked_cost - state.cost, state.cost
+        if number < max(2 * self.window, self.least_steps * self.steps):
             return None
-        progress, left = before - rows.cost, 1 - step / self.steps
-        stalled = rows.cost > progress * left * self.steps / self.window
-        self.note_stalled(rows, stalled)
-        # On some models images leap after a long standstill. The largest recent leap of any shows how far.
-        reach = (rows.first_gap - rows.cost).clamp_min(10 * progress.nan_to_num(0, 0, 0).max())
-        return stalled & (rows.cost > self.luck * left * reach)
-
-    def note_stalled(self, rows: Rows, stalled: Tensor) -> None:
-        """A chance to change course."""
+        left = 1 - number / self.steps
+        stalled = state.cost > progress * left * self.steps / self.window
+        state.stalled = state.stalled | stalled
+        # On some models a margin drops suddenly after a long standstill. The largest recent drop of any shows how far.
+        reach = (state.first_margin - state.cost).clamp_min(10 * progress.nan_to_num(0, 0, 0).max())
+        return stalled & (state.cost > self.late_gain * left * reach)
 
 
-class Ascent(BoundedRule):
-    """A bounded rule that climbs a loss. Where cross-entropy stalls, it spends the remaining steps on the margin.
+class Ascent(Bounded[State]):
+    """A bounded algorithm that climbs a loss. Where cross-entropy stalls, it spends the remaining steps on the margin.
 
     Cross-entropy pulls toward all other classes at once, which often ends just short of any one of them.
     """
 
-    def __init__(self, job: Job, steps: int, attack: BoundedAttack, loss: str, rows: Rows) -> None:
+    def __init__(self, job: Job, steps: int, attack: BoundedAttack, loss: str) -> None:
         super().__init__(job, steps, attack)
         self.first_loss = LOSSES[loss]
-        rows.focused = torch.zeros_like(rows.index, dtype=torch.bool)
 
-    def _loss(self, scores: Tensor, classes: Tensor, focused: Tensor) -> Tensor:
-        if not focused.any():
+    def _loss(self, scores: Tensor, classes: Tensor, stalled: Tensor) -> Tensor:
+        if not stalled.any():
             return self.first_loss(scores, classes)
-        return torch.where(focused, losses.margin_loss(scores, classes), self.first_loss(scores, classes))
+        return torch.where(stalled, losses.margin_loss(scores, classes), self.first_loss(scores, classes))
 
-    def loss(self, rows: Rows) -> tuple[Loss, Tensor, Tensor]:
-        return self.job.toward_goal(self._loss), rows.classes, rows.focused
-
-    def note_stalled(self, rows: Rows, stalled: Tensor) -> None:
-        rows.focused = rows.focused | stalled
+    def loss(self, state: State) -> tuple[Loss, Tensor, Tensor]:
+        return self.job.judge.goal.loss(self._loss), state.classes, getattr(state, "stalled", ~state.active)

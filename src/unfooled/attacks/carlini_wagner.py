@@ -7,17 +7,28 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.engine import Job, Rows, SmallestChange, pick, refine, search, where
+from unfooled.attacks.engine import search
+from unfooled.attacks.job import Job
+from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, refine
 from unfooled.threats import L2
-from unfooled.threats.geometry import l2_norm, per_image
+from unfooled.threats.geometry import l2_norm, per_image, where, where_images
 
 
 @dataclass(frozen=True)
 class CarliniWagner(Attack):
-    """`rounds` values of c are tried, starting at `constant`, for up to `steps` each. `confidence` is κ.
+    """The L2 attack of Carlini and Wagner, which seeks the smallest change.
 
-    If `adaptive`, a round goes on from where the last one ended, sizes its steps to each image's distance, and ends
-    when it stops gaining. Otherwise each starts from the clean image and takes all its steps, as in the paper.
+    Args:
+        steps: The most steps of Adam in one round.
+        step_size: Adam's learning rate.
+        rounds: How many values of the penalty's weight c are tried, by bisection.
+        constant: The first value of c.
+        confidence: The margin by which an example must be misclassified, which is the paper's κ.
+        adaptive: Let a round go on from where the last one ended, size its steps to each image's distance, and end
+            when it stops gaining. Otherwise each starts from the clean image and takes all its steps, as in the paper.
+
+    Raises:
+        InputError: A setting is out of range.
     """
 
     name = "carlini-wagner"
@@ -32,13 +43,29 @@ class CarliniWagner(Attack):
     adaptive: bool = True
 
     def run(self, job: Job) -> None:
-        standing, job.confidence = job.standing(), self.confidence
-        found = search(_Penalty(job, self), job.rows(standing))
+        index, job.confidence = job.judge_clean(), self.confidence
+        found = search(_Penalty(job, self), index)
         if self.adaptive:
             refine(job, found)
 
 
-class _Penalty(SmallestChange):
+class _State(DistanceState):
+    w: Tensor  # the point, before tanh
+    first_w: Tensor
+    mean: Tensor  # Adam's two moments
+    square: Tensor
+    age: Tensor  # the steps of this round
+    round: Tensor
+    c: Tensor
+    low: Tensor  # the bounds of the search for c
+    high: Tensor
+    won: Tensor  # this round has found an adversarial example
+    lowest: Tensor  # this round's objective
+    checked_lowest: Tensor
+    estimate: Tensor  # of the distance to the boundary
+
+
+class _Penalty(MinimumNorm[_State]):
     """Each image goes through its rounds at its own pace, so that none waits for the slowest of its batch."""
 
     def __init__(self, job: Job, attack: CarliniWagner) -> None:
@@ -47,62 +74,63 @@ class _Penalty(SmallestChange):
         self.window = min(5, attack.steps) if attack.adaptive else attack.steps
         self.stretch = 1.1 if attack.adaptive else 1 + 1e-6  # of tanh, whose ends are never reached
 
-    def _begin(self, rows: Rows) -> None:
-        zero = torch.zeros_like(rows.gap)
-        rows.w = rows.home = ((2 * rows.origin - 1) / self.stretch).atanh_()
-        rows.mean = rows.square = torch.zeros_like(rows.x)
-        rows.age = rows.round = rows.low = zero
-        rows.c, rows.high = zero + self.attack.constant, zero + math.inf
-        rows.lowest = rows.mark = zero + math.inf
-        rows.won = rows.gap < 0
-        rows.estimate = (rows.gap / l2_norm(rows.gradient)).nan_to_num(1e3).clamp(1e-6, 1e3)
+    def init(self, index: Tensor) -> _State:
+        state = _State(self.job, index)
+        zero = torch.zeros_like(state.cost)
+        state.w = state.first_w = ((2 * state.origin - 1) / self.stretch).atanh_()
+        state.mean = state.square = torch.zeros_like(state.x)
+        state.age = state.round = state.low = zero
+        state.c, state.high = zero + self.attack.constant, zero + math.inf
+        state.lowest = state.checked_lowest = zero + math.inf
+        return state
 
-    def finished(self, rows: Rows, step: int) -> Tensor | None:
-        if step == 0:
-            self._begin(rows)
-            return rows.won
-        rows.won = rows.won | (rows.gap < 0)
-        rows.lowest = torch.minimum(rows.lowest, rows.distance.square() + rows.c * rows.gap.clamp_min(0))
-        if step % self.window:
+    def finished(self, state: _State, number: int) -> Tensor | None:
+        if number == 0:
+            state.won = state.margin < 0
+            state.estimate = (state.margin / l2_norm(state.gradient)).nan_to_num(1e3).clamp(1e-6, 1e3)
+            return state.won
+        state.won = state.won | (state.margin < 0)
+        state.lowest = torch.minimum(state.lowest, state.distance.square() + state.c * state.margin.clamp_min(0))
+        if number % self.window:
             return None
-        over = rows.age >= self.attack.steps
+        over = state.age >= self.attack.steps
         if self.attack.adaptive:
-            over |= rows.lowest > 0.98 * rows.mark
-        rows.mark = rows.lowest
+            over |= state.lowest > 0.98 * state.checked_lowest
+        state.checked_lowest = state.lowest
         if over.any():
-            self._next_round(rows, over)
-        return rows.round >= self.attack.rounds
+            self._next_round(state, over)
+        return state.round >= self.attack.rounds
 
-    def _next_round(self, rows: Rows, over: Tensor) -> None:
-        rows.high = torch.where(over & rows.won, rows.c, rows.high)
-        rows.low = torch.where(over & ~rows.won, rows.c, rows.low)
-        rows.c = torch.where(over, torch.where(rows.high.isinf(), 10 * rows.c, (rows.low + rows.high) / 2), rows.c)
-        rows.round, rows.won, rows.age = rows.round + over, rows.won & ~over, rows.age * ~over
-        rows.lowest = rows.mark = rows.lowest.masked_fill(over, math.inf)
-        for moment in "mean", "square":
-            setattr(rows, moment, getattr(rows, moment) * per_image(~over, rows.x))
-        if not self.attack.adaptive and len(fresh := where(over)):
-            again = rows.take(fresh, "origin", "classes")
-            again.x = again.origin
-            self.evaluate(again, 0)
-            rows.w, rows.x = pick(over, rows.home, rows.w), pick(over, rows.origin, rows.x)
-            rows.gradient = rows.gradient.index_copy(0, fresh, again.gradient)
-            rows.gap = torch.where(over, rows.first_gap, rows.gap)
-
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        slope = (
-            (rows.x - rows.origin)
-            .mul_(2)
-            .addcmul_(rows.gradient, per_image(rows.c * (rows.gap >= 0), rows.x), value=-1)
+    def _next_round(self, state: _State, over: Tensor) -> None:
+        state.high = torch.where(over & state.won, state.c, state.high)
+        state.low = torch.where(over & ~state.won, state.c, state.low)
+        state.c = torch.where(
+            over, torch.where(state.high.isinf(), 10 * state.c, (state.low + state.high) / 2), state.c
         )
-        gradient = slope.addcmul_(slope, rows.w.tanh().square_(), value=-1)
-        rows.age = rows.age + 1
-        rows.mean = torch.lerp(rows.mean, gradient, 0.1)
-        rows.square = torch.lerp(rows.square, gradient.square_(), 0.001)
-        size = self.attack.step_size * (1 - 0.999**rows.age).sqrt() / (1 - 0.9**rows.age)
+        state.round, state.won, state.age = state.round + over, state.won & ~over, state.age * ~over
+        state.lowest = state.checked_lowest = state.lowest.masked_fill(over, math.inf)
+        state.mean, state.square = (moment * per_image(~over, state.x) for moment in (state.mean, state.square))
+        if not self.attack.adaptive and len(fresh := where(over)):
+            again = _State(self.job, state.index[fresh])
+            self.evaluate(again, 0)
+            state.w, state.x = where_images(over, state.first_w, state.w), where_images(over, state.origin, state.x)
+            state.gradient = state.gradient.index_copy(0, fresh, again.gradient)
+            state.margin = torch.where(over, state.first_margin, state.margin)
+
+    def step(self, state: _State, number: int) -> Tensor:
+        slope = (
+            (state.x - state.origin)
+            .mul_(2)
+            .addcmul_(state.gradient, per_image(state.c * (state.margin >= 0), state.x), value=-1)
+        )
+        gradient = slope.addcmul_(slope, state.w.tanh().square_(), value=-1)
+        state.age = state.age + 1
+        state.mean = torch.lerp(state.mean, gradient, 0.1)
+        state.square = torch.lerp(state.square, gradient.square_(), 0.001)
+        size = self.attack.step_size * (1 - 0.999**state.age).sqrt() / (1 - 0.9**state.age)
         if self.attack.adaptive:  # `step_size` then holds for a change of 1/30 a pixel, and scales with the change
-            per_pixel = torch.minimum(rows.cost, rows.estimate) / math.sqrt(rows.x[0].numel())
+            per_pixel = torch.minimum(state.cost, state.estimate) / math.sqrt(state.x[0].numel())
             size = size * (30 * per_pixel).clamp_max(8)
-        rows.w = torch.addcmul(rows.w, rows.mean / rows.square.sqrt().add_(1e-12), per_image(-size, rows.x))
+        state.w = torch.addcmul(state.w, state.mean / state.square.sqrt().add_(1e-12), per_image(-size, state.x))
         limit = math.atanh(1 / self.stretch)
-        return rows.w.clamp_(-limit, limit).tanh().mul_(self.stretch / 2).add_(0.5).clamp_(0, 1)
+        return state.w.clamp_(-limit, limit).tanh().mul_(self.stretch / 2).add_(0.5).clamp_(0, 1)

@@ -1,210 +1,157 @@
-"""The loop that every attack shares. It keeps each image's best point, drops finished images and calls the judge."""
+"""The loop of the iterative attacks. It keeps each image's best point, masks finished images and calls the judge."""
 
+import copy
 import math
-import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from unfooled.attacks.judge import Judge
+from unfooled.attacks.job import Job
 from unfooled.gradients import losses
-from unfooled.runtime.prediction import magnitude
-from unfooled.runtime.view import Loss, View
-from unfooled.threats import L2
-from unfooled.threats.geometry import l1_norm, per_image, unblocked
+from unfooled.runtime.view import Loss
+from unfooled.threats.geometry import where, where_images
 
 
-class Rows:
-    """Named tensors with one row for each search under way. Several rows may belong to one image.
+class AttackState:
+    """Tensors with one row for each search under way. Several rows may belong to one image.
 
-    The loop's own are `index` (the image), `origin`, `classes`, `x` (the point), its `scores`, `gradient` and `gap`,
-    `best` and its `cost`, `improved` (whether `x` has just become `best`) and `first_gap`. A rule adds its state,
-    and all of it is dropped together. Image-sized tensors may be shared between names: never change one in place.
+    An algorithm declares further tensors in a subclass. Image-sized ones may be shared between names, so none is ever
+    changed in place.
     """
 
-    def __init__(self, **columns: Tensor) -> None:
-        self.__dict__.update(columns)
+    scores: Tensor  # at `x`, as are the next two
+    gradient: Tensor
+    margin: Tensor
+    first_margin: Tensor
+    improved: Tensor  # whether `x` has just become `best`
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Tensor: ...
-        def __setattr__(self, name: str, value: Tensor) -> None: ...
+    def __init__(self, job: Job, index: Tensor, x: Tensor | None = None) -> None:
+        """The rows are for the job's images `index`, and begin at `x` or at the clean images."""
+        self.index, self.threat = index, job.judge.threat.select(index)
+        self.origin, self.classes = job.judge.images.index_select(0, index), job.judge.classes[index]
+        self.x = self.best = self.origin if x is None else x
+        self.cost = self.origin.new_full(index.shape, math.inf)  # of `best`
+        self.position = torch.arange(len(index), device=index.device)  # among the rows that the search began with
+        self.active = torch.ones_like(index, dtype=torch.bool)
 
     def __len__(self) -> int:
         return self.index.shape[0]
 
-    def take(self, positions: Tensor, *names: str) -> "Rows":
-        """Some rows, with all columns or only `names`."""
-        return Rows(**{name: vars(self)[name].index_select(0, positions) for name in names or vars(self)})
-
-    @staticmethod
-    def join(parts: list["Rows"]) -> "Rows":
-        if len(parts) == 1:
-            return parts[0]
-        return Rows(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+    def take(self, rows: Tensor) -> Self:
+        """The state of some `rows`."""
+        taken = copy.copy(self)
+        vars(taken).update({name: t.index_select(0, rows) for name, t in vars(self).items() if isinstance(t, Tensor)})
+        taken.threat = self.threat.select(rows)
+        return taken
 
 
-def where(mask: Tensor) -> Tensor:
-    return mask.nonzero()[:, 0]
+State = TypeVar("State", bound=AttackState)
 
 
-def pick(mask: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    """`torch.where` over whole images, which is many times slower on a CPU than this."""
-    return torch.lerp(otherwise, chosen, per_image(mask, chosen))
+class Algorithm(ABC, Generic[State]):
+    """What makes one attack differ from another: its start, its loss, its step, and when an image is finished."""
 
-
-@dataclass
-class Job:
-    """One block of images under attack: who judges, which view gives directions, and where chance comes from."""
-
-    judge: Judge
-    view: View
-    generator: torch.Generator
-    slack: float | None = None
-    confidence: float = 0.0  # how far past the boundary the attacker wants to be
-    deadline: float = math.inf  # on the clock of time.monotonic
-
-    def expired(self) -> bool:
-        return time.monotonic() > self.deadline
-
-    def rows(self, index: Tensor, x: Tensor | None = None) -> Rows:
-        origin = self.judge.images.index_select(0, index)
-        return Rows(index=index, origin=origin, classes=self.judge.classes[index], x=origin if x is None else x)
-
-    def rows_of(self, found: Rows, chosen: Tensor) -> Rows:
-        """Fresh rows for the `chosen` of a search's results, with their `best` points."""
-        found = found.take(where(chosen), "index", "best")
-        rows = self.rows(found.index)
-        rows.best = found.best
-        return rows
-
-    def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
-        """The judge's gap, aimed far enough past the boundary that rounding at another batch size can't undo it."""
-        if self.slack is None:
-            self.slack = self.view.rounding * float(magnitude(scores).median())
-        return self.judge.gap(scores, classes).add_(self.slack + self.confidence)
-
-    def toward_goal(self, loss: Loss) -> Loss:
-        """Turn a loss for leaving a class into one for reaching it, if that is the goal."""
-        return (lambda *arguments: -loss(*arguments)) if self.judge.targeted else loss
-
-    def standing(self) -> Tensor:
-        """The images that are not broken as they are. Those that are go to the judge."""
-        judge = self.judge
-        if self.view.exact:
-            gap = self.gap(self.view.scores(judge.images), judge.classes)
-            judge.offer_clean(where(gap <= 2 * (self.slack or 0)))
-        else:
-            judge.offer_clean(judge.everyone)
-        return where(~judge.broken)
-
-
-class Rule(ABC):
-    """What makes one attack differ from another: its loss, its step, and when an image is finished."""
-
-    early_stop = False  # finish an image at its first break
+    early_stop = False  # finish an image at its first adversarial example
     needs_gradient = True
 
     def __init__(self, job: Job, steps: int) -> None:
-        self.job, self.steps, self.threat = job, steps, job.judge.threat
+        self.job, self.steps = job, steps
 
-    def loss(self, rows: Rows) -> tuple[Loss, *tuple[Tensor, ...]]:
+    @abstractmethod
+    def init(self, index: Tensor) -> State:
+        """The state of the images `index`, at their starting points."""
+
+    @abstractmethod
+    def step(self, state: State, number: int) -> Tensor:
+        """The next points."""
+
+    def loss(self, state: State) -> tuple[Loss, *tuple[Tensor, ...]]:
         """The function to raise, and its per-image arguments."""
-        return self.job.toward_goal(losses.margin_loss), rows.classes
+        return self.job.judge.goal.loss(losses.margin_loss), state.classes
 
-    def evaluate(self, rows: Rows, step: int) -> None:
-        """Set `scores` and, unless no step will follow, `gradient`."""
-        if self.needs_gradient and step < self.steps:
-            rows.scores, gradient = self.job.view.gradient(rows.x, *self.loss(rows))
-            rows.gradient = gradient.nan_to_num(0, 0, 0)
+    def evaluate(self, state: State, number: int) -> None:
+        """Set `scores`, `margin` and, unless no step will follow, `gradient`."""
+        if self.needs_gradient and number < self.steps:
+            state.scores, gradient = self.job.view.gradient(state.x, *self.loss(state))
+            state.gradient = gradient.nan_to_num(0, 0, 0)
         else:
-            rows.scores = self.job.view.scores(rows.x)
+            state.scores = self.job.view.scores(state.x)
+        state.margin = self.job.margin(state.scores, state.classes).to(state.x.dtype)
 
-    def cost(self, rows: Rows) -> Tensor:
+    def cost(self, state: State) -> Tensor:
         """What the best point has least of."""
-        return rows.gap
+        return state.margin
 
-    def finished(self, rows: Rows, step: int) -> Tensor | None:
+    def finished(self, state: State, number: int) -> Tensor | None:
         """Which rows have no use for more steps."""
         return None
 
-    @abstractmethod
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        """The next point."""
+
+class Found(NamedTuple):
+    """What a search ends with, for each of its rows in their first order."""
+
+    images: Tensor  # their indices
+    best: Tensor
+    cost: Tensor
+    first_margin: Tensor
+    last_margin: Tensor
 
 
-class SmallestChange(Rule):
-    """A rule whose best point is the nearest break or, until there is one, the latest point."""
-
-    def cost(self, rows: Rows) -> Tensor:
-        rows.distance = self.threat.measure(rows.x - rows.origin)
-        return rows.distance.masked_fill(rows.gap >= 0, math.inf)
-
-    def heading(self, rows: Rows) -> Tensor:
-        """The part of the gradient that [0, 1] lets an image follow, or faint noise where that is nothing."""
-        gradient = unblocked(rows.x, rows.gradient)
-        flat = l1_norm(gradient) == 0
-        if not flat.any():
-            return gradient
-        return pick(flat, (L2(1e-3).sample(rows.x, self.job.generator) - rows.x), gradient)
-
-
-def search(rule: Rule, rows: Rows) -> Rows:
-    """Run `rule` on `rows`, offer the best points to the judge, and return `index`, `best`, `cost` and `first_gap`.
-
-    `position` says which of the given rows each returned row is.
-    """
-    job, done = rule.job, []
-    kept = ("index", "position", "best", "cost", "first_gap", "gap")
-    rows.position = torch.arange(len(rows), device=rows.x.device)
-    rows.best, rows.cost = rows.x, rows.x.new_full((len(rows),), math.inf)
-    rows.first_gap = rows.gap = rows.cost
-    if not len(rows):
-        return rows
-    shared = len(rows) > 1 and bool((rows.index[1:] <= rows.index[:-1]).any())
-    for step in range(rule.steps + 1):
-        rule.evaluate(rows, step)
-        rows.gap = job.gap(rows.scores, rows.classes).to(rows.x.dtype)
-        if step == 0:
-            rows.first_gap = rows.gap
-        cost = rule.cost(rows)
-        rows.improved = cost < rows.cost
-        rows.best = pick(rows.improved | rows.cost.isposinf(), rows.x, rows.best)
-        rows.cost = torch.minimum(cost, rows.cost)
-        if step == rule.steps or job.expired():
+def search(algorithm: Algorithm[State], index: Tensor) -> Found:
+    """Run `algorithm` on the images `index`, which may repeat, and offer each image's best point to the judge."""
+    job = algorithm.job
+    if not len(index):
+        return Found(index, job.judge.images[index], *job.judge.cost[index].expand(3, -1))
+    state = algorithm.init(index)
+    found = Found(index, torch.empty_like(state.x), *state.cost.new_empty(3, len(state)))
+    repeats = len(state) > 1 and bool((index[1:] <= index[:-1]).any())
+    for number in range(algorithm.steps + 1):
+        algorithm.evaluate(state, number)
+        if number == 0:
+            state.first_margin = state.margin
+        _keep_best(state, algorithm.cost(state))
+        if number == algorithm.steps or job.expired:
             break
-        finished = rule.finished(rows, step)
-        if rule.early_stop:
-            broken = _broken(job, rows, shared)
-            finished = broken if finished is None else finished | broken
-        if finished is not None and finished.any():
-            done.append(rows.take(where(finished), *kept))
-            rows = rows.take(where(~finished))
-            if not len(rows):
+        if (finished := algorithm.finished(state, number)) is not None:
+            state.active = state.active & ~finished
+        if algorithm.early_stop:
+            state.active = state.active & ~_broken(job, state, repeats)
+        if (finished is not None or algorithm.early_stop) and not state.active.all():
+            _store(found, state, where(~state.active))
+            if not len(state := state.take(where(state.active))):
                 break
-        rows.x = rule.advance(rows, step)
-    result = Rows.join([*done, Rows(**{name: vars(rows)[name] for name in kept})])
-    best = result.take(lowest(result.index, result.cost), "index", "best") if shared else result
-    job.judge.offer(best.index, best.best)
-    return result
+        state.x = algorithm.step(state, number)
+    _store(found, state, slice(None))
+    best = lowest(index, found.cost) if repeats else slice(None)
+    job.judge.offer(index[best], found.best[best])
+    return found
 
 
-def _broken(job: Job, rows: Rows, shared: bool) -> Tensor:
+def _keep_best(state: AttackState, cost: Tensor) -> None:
+    """Until a row has a finite cost, its best point is its latest."""
+    state.improved = cost < state.cost
+    state.best = where_images(state.improved | state.cost.isposinf(), state.x, state.best)
+    state.cost = torch.minimum(cost, state.cost)
+
+
+def _store(found: Found, state: AttackState, rows: Tensor | slice) -> None:
+    for whole, part in zip(found[1:], (state.best, state.cost, state.first_margin, state.margin), strict=True):
+        whole.index_copy_(0, state.position[rows], part[rows])
+
+
+def _broken(job: Job, state: AttackState, repeats: bool) -> Tensor:
     """The rows whose image is broken. An exact view is believed until the search ends; another is checked now."""
-    claimed = rows.gap < 0
-    if job.view.exact and not shared:
-        return claimed
-    if not claimed.any():
+    claimed = state.margin < 0
+    if (job.view.exact and not repeats) or not claimed.any():
         return claimed
     if job.view.exact:
-        return torch.isin(rows.index, rows.index[claimed])
-    claims = rows.take(where(claimed), "index", "x", "gap")
-    claims = claims.take(lowest(claims.index, claims.gap))
-    job.judge.offer(claims.index, claims.x)
-    return job.judge.broken[rows.index]
+        return torch.isin(state.index, state.index[claimed])
+    rows = where(claimed)
+    rows = rows[lowest(state.index[rows], state.margin[rows])]
+    job.judge.offer(state.index[rows], state.x[rows])
+    return job.judge.broken[state.index]
 
 
 def lowest(index: Tensor, values: Tensor) -> Tensor:
@@ -212,22 +159,3 @@ def lowest(index: Tensor, values: Tensor) -> Tensor:
     order = values.argsort(stable=True)
     order = order[index[order].argsort(stable=True)]
     return order[torch.diff(index[order], prepend=index.new_full((1,), -1)) != 0]
-
-
-def tighten(job: Job, rows: Rows, least: float, halvings: int) -> Tensor:
-    """Shrink the breaks `rows.best` by bisection, to no less than the share `least` of their distance."""
-    threat, best = job.judge.threat, rows.best
-    high = threat.measure(best - rows.origin)
-    low = least * high
-    for _ in range(halvings if len(rows) else 0):
-        middle = (low + high) / 2
-        x = threat.with_radius(middle).project(rows.best, rows.origin)
-        fooled = job.gap(job.view.scores(x), rows.classes) < 0
-        low, high, best = torch.where(fooled, low, middle), torch.where(fooled, middle, high), pick(fooled, x, best)
-    return best
-
-
-def refine(job: Job, found: Rows) -> None:
-    """Take the last few percent off the breaks that a search for the smallest change has found."""
-    rows = job.rows_of(found, found.cost.isfinite())
-    job.judge.offer(rows.index, tighten(job, rows, 0.92, 5))

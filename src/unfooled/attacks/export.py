@@ -20,7 +20,13 @@ from unfooled.threats import Threat
 
 @dataclass(frozen=True)
 class Export:
-    """Per image: its file, whether the file's pixels fool the model within the threat, and their distance."""
+    """The files that `export_png` wrote, with one entry for each image.
+
+    Attributes:
+        paths: The files.
+        success: Whether a file's pixels fool the model, and lie within the threat.
+        distance: The norm of their change.
+    """
 
     paths: list[Path]
     success: Tensor
@@ -30,7 +36,23 @@ class Export:
 def export_png(
     model: nn.Module, images: Any, labels: Any, examples: Any, threat: Threat, folder: PathLike, *, targets: Any = None
 ) -> Export:
-    """Write `examples` to `folder` as 00000.png, 00001.png and so on, and judge what was written."""
+    """Write examples as PNG files, and judge what was written.
+
+    Args:
+        model: The model that was attacked.
+        images: The clean images, grey or RGB.
+        labels: Their labels.
+        examples: An attack's examples.
+        threat: The attack's threat. Rounding stays within it.
+        folder: Where to write 00000.png, 00001.png and so on.
+        targets: The attack's target classes, if it had any.
+
+    Returns:
+        The files, and the model's verdict on each.
+
+    Raises:
+        InputError: The examples don't match the images, or one of the files exists.
+    """
     (clean, labels), examples = gathered(images, labels), as_rows(examples)
     if examples.shape != clean.shape or clean.shape[1] not in (1, 3):
         raise InputError(
@@ -41,14 +63,17 @@ def export_png(
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists. Choose another folder, or remove the earlier files.")
 
+    threat = threat.for_images(len(clean), torch.empty(0, device=clean.device))
+
     def round_all() -> Iterator[Tensor]:
         for origin, example in zip(map(as_floats, pieces(clean)), map(as_floats, pieces(examples)), strict=True):
-            pixels = to_bytes(threat.round(example.to(origin), origin))
+            part = threat.select(slice(len(distances), len(distances) + len(origin)))
+            pixels = to_bytes(part.round(example.to(origin), origin))
             distances.extend(threat.measure(pixels.to(origin) / 255 - origin).tolist())
             yield pixels
 
     rounded = collected(round_all(), Path(folder))
-    fooled = NoChange()(model, rounded, labels, type(threat)(), targets=targets).success
+    fooled = NoChange()(model, rounded, labels, threat.with_radius(None), targets=targets).success
     for path, image in zip(paths, chain.from_iterable(pieces(rounded)), strict=True):
         write_atomically(path, png(image / 255), durable=False)
     distance = torch.tensor(distances, device=fooled.device)

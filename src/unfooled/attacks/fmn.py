@@ -7,16 +7,24 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.engine import Job, Rows, SmallestChange, refine, search
-from unfooled.threats import L1, L2, Linf
-from unfooled.threats.geometry import TINY, l1_norm
-
-STEP_SIZES = {"linf": 10.0, "l2": 1.0, "l1": 0.5}
+from unfooled.attacks.engine import search
+from unfooled.attacks.job import Job
+from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, refine
+from unfooled.threats.geometry import TINY
 
 
 @dataclass(frozen=True)
 class FMN(Attack):
-    """`step_size` is the first step's L2 length or, in L1, its share of the radius. `shrink` is the paper's γ."""
+    """The fast minimum-norm attack, which seeks the smallest change in any norm.
+
+    Args:
+        steps: The most gradient steps.
+        step_size: The first step's L2 length or, in L1, its share of the radius. By default it suits the norm.
+        shrink: The share by which the radius first grows or shrinks in a step, which is the paper's γ.
+
+    Raises:
+        InputError: A setting is out of range.
+    """
 
     name = "fmn"
     smallest = True
@@ -26,42 +34,45 @@ class FMN(Attack):
     shrink: float = 0.05
 
     def run(self, job: Job) -> None:
-        refine(job, search(_Walk(job, self), job.rows(job.standing())))
+        refine(job, search(_FMN(job, self), job.judge_clean()))
 
 
-class _Walk(SmallestChange):
-    """Each image has its own clock for the paper's schedules. It runs fast while the image gains nothing."""
+class _State(DistanceState):
+    radius: Tensor
+    progress: Tensor  # the row's place in the schedules, from 0 to 1
+    idle: Tensor  # the steps since the last clear gain
+    gained_cost: Tensor  # at that gain
+
+
+class _FMN(MinimumNorm[_State]):
+    """Each image has its own place in the paper's schedules, and moves on faster while it gains nothing."""
 
     def __init__(self, job: Job, attack: FMN) -> None:
         super().__init__(job, attack.steps)
-        self.size = attack.step_size or STEP_SIZES[self.threat.norm]
-        self.shrink = attack.shrink
+        self.size, self.shrink = attack.step_size or job.judge.threat.minimum_norm_step, attack.shrink
         # L∞ still gains in the schedule's last steps. In the other norms, `refine` does as well for less.
-        self.haste, self.end = (0.3, 1.0) if isinstance(self.threat, Linf) else (0.6, 0.9)
+        self.speed_up, self.end = (0.3, 1.0) if job.judge.threat.separable else (0.6, 0.9)
 
-    def finished(self, rows: Rows, step: int) -> Tensor:
-        if step == 0:
-            rows.clock = rows.idle = rows.radius = torch.zeros_like(rows.gap)
-            rows.mark = rows.cost
-        gained = (rows.cost < 0.985 * rows.mark) | rows.cost.isinf()
-        rows.mark, rows.idle = torch.where(gained, rows.cost, rows.mark), (rows.idle + 1) * ~gained
-        rows.clock = rows.clock + (1 + self.haste * rows.idle) / self.steps
-        return rows.clock > self.end
+    def init(self, index: Tensor) -> _State:
+        state = _State(self.job, index)
+        state.progress = state.idle = state.radius = torch.zeros_like(state.cost)
+        state.gained_cost = state.cost
+        return state
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        left = (rows.clock * math.pi).cos_().add_(1).div_(2)
+    def finished(self, state: _State, number: int) -> Tensor:
+        gained = (state.cost < 0.985 * state.gained_cost) | state.cost.isinf()
+        state.gained_cost, state.idle = torch.where(gained, state.cost, state.gained_cost), (state.idle + 1) * ~gained
+        state.progress = state.progress + (1 + self.speed_up * state.idle) / self.steps
+        return state.progress > self.end
+
+    def step(self, state: _State, number: int) -> Tensor:
+        left = (state.progress * math.pi).cos_().add_(1).div_(2)
         size, shrink = self.size * (0.01 + 0.99 * left), 0.001 + (self.shrink - 0.001) * left
-        gradient = self.heading(rows)
-        estimate = rows.distance + rows.gap / self.threat.dual(gradient).clamp_min(TINY)
-        outside = torch.where(rows.cost.isinf(), estimate, rows.radius) * (1 + shrink)
-        rows.radius = torch.where(rows.gap < 0, torch.minimum(rows.radius * (1 - shrink), rows.cost), outside)
-        rows.radius = rows.radius.nan_to_num(0).clamp(0, rows.x[0].numel())
-        if isinstance(self.threat, L1):  # a dense step would be almost wholly projected away
-            spread = (l1_norm((rows.x - rows.origin).sign_()) / 1.5).clamp_(1, 64)
-            x = self.threat.step(rows.x, gradient, size * rows.radius, spread)
-            return self.threat.with_radius(rows.radius).project(x, rows.origin)
-        size = size * (1 + rows.cost.isinf() * (step / 2))  # hurry to a first break
-        x = L2().step(rows.x, gradient, size)
-        return self.threat.with_radius(rows.radius).project(
-            x.clamp_(0, 1) if isinstance(self.threat, L2) else x, rows.origin
-        )
+        gradient = self.free_gradient(state)
+        estimate = state.distance + state.margin / state.threat.dual(gradient).clamp_min(TINY)
+        outside = torch.where(state.cost.isinf(), estimate, state.radius) * (1 + shrink)
+        state.radius = torch.where(state.margin < 0, torch.minimum(state.radius * (1 - shrink), state.cost), outside)
+        state.radius = state.radius.nan_to_num(0).clamp(0, state.x[0].numel())
+        # A dense step grows until the first adversarial example is found.
+        size = size * (state.radius if state.threat.sparse else 1 + state.cost.isinf() * (number / 2))
+        return state.threat.with_radius(state.radius).minimum_norm_ascend(state.x, gradient, size, state.origin)

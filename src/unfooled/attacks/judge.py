@@ -1,21 +1,39 @@
 """The judge: the only code that may call an image broken."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unfooled.gradients import losses
+from unfooled.attacks.goals import UNTARGETED, Goal
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
+from unfooled.threats.geometry import where
+
+
+class Verdict(NamedTuple):
+    """For each image: the share of draws that are fooled, their mean margin, and the commonest answer (-1 for NaN)."""
+
+    fooled: Tensor
+    margin: Tensor
+    answer: Tensor
 
 
 class Judge:
     """Projects proposals into the threat, runs the real model on them, and keeps the worst case of each image.
 
-    `classes` are the labels to leave or, if `targeted`, the classes to reach. Among an image's breaks the judge
-    keeps the strongest or, if `smallest`, the nearest. With several `draws` of a random model, an image is broken
-    when all of them go wrong, and the share that do decides between proposals.
+    Its verdicts can be read, but only `offer` and `rescore` change them.
+
+    Args:
+        real: The real model.
+        images: The clean images.
+        classes: The labels or, for a targeted goal, the classes to reach.
+        threat: What a proposal may change.
+        goal: What counts as fooling the model.
+        smallest: Among an image's adversarial examples, keep the nearest and not the strongest.
+        draws: How often a random model is run on a proposal. An image is broken when all draws are fooled, and the
+            share that are decides between proposals.
     """
 
     def __init__(
@@ -25,84 +43,137 @@ class Judge:
         classes: Tensor,
         threat: Threat,
         *,
-        targeted: bool = False,
+        goal: Goal = UNTARGETED,
         smallest: bool = False,
         draws: int = 1,
     ) -> None:
         self.real, self.images, self.classes, self.threat = real, images, classes, threat
-        self.targeted, self.smallest, self.draws = targeted, smallest, draws
-        self.everyone = torch.arange(len(images), device=images.device)
-        self.examples = images.clone()
-        self.predictions = classes.clone()
-        self.fooled = images.new_full((len(images),), -1)  # share of draws; -1 until a proposal has been judged
-        self.cost = torch.full_like(self.fooled, math.inf)  # the example's gap or, for a nearest break, its distance
+        self.goal, self.smallest, self.draws = goal, smallest, draws
+        self.indices = torch.arange(len(images), device=images.device)
+        self._examples, self._predictions = images.clone(), classes.clone()
+        self._fooled = images.new_full((len(images),), -1)
+        self._cost = torch.full_like(self._fooled, math.inf)
+
+    @property
+    def examples(self) -> Tensor:
+        """The worst case so far of each image."""
+        return self._examples
+
+    @property
+    def predictions(self) -> Tensor:
+        """The model's answer to each example, or -1 where its scores are NaN."""
+        return self._predictions
+
+    @property
+    def fooled(self) -> Tensor:
+        """The share of the draws that each example fools, or -1 until a proposal has been judged."""
+        return self._fooled
+
+    @property
+    def cost(self) -> Tensor:
+        """Each example's margin or, for the nearest adversarial example, its distance."""
+        return self._cost
 
     @property
     def broken(self) -> Tensor:
-        return self.fooled == 1
+        """Whether each image has an adversarial example."""
+        return self._fooled == 1
 
-    def gap(self, scores: Tensor, classes: Tensor) -> Tensor:
-        """How far the scores are from the attacker's goal; below 0 it is met. NaN is never a right answer."""
-        margin = losses.margin_loss(scores, classes)
-        if self.targeted:
-            return margin.nan_to_num(math.inf)
-        return margin.neg_().nan_to_num(-math.inf)
+    @property
+    def survivors(self) -> Tensor:
+        """The indices of the images that are not broken."""
+        return where(self._fooled < 1)
 
-    def verdict(self, x: Tensor, classes: Tensor, draws: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-        """The share of fresh draws that are fooled, their mean gap, and the commonest answer (-1 for NaN)."""
+    def verdict(self, x: Tensor, classes: Tensor, draws: int = 1) -> Verdict:
+        """Run the real model, and record nothing.
+
+        Args:
+            x: Any images.
+            classes: Their classes.
+            draws: How often to run it.
+
+        Returns:
+            For each image, the share of draws that are fooled, their mean margin, and the commonest answer.
+        """
         if draws > 1:
-            most = max(1, self.real.fitting_size // max(1, len(x))) if self.real.stacks_draws else 1
+            most = max(1, self.real.batch_size // max(1, len(x))) if self.real.info.independent_draws else 1
             stacks = (min(most, draws - done) for done in range(0, draws, most))
             runs = (self.verdict(x.repeat(count, 1, 1, 1), classes.repeat(count)) for count in stacks)
-            share, gap, answer = (torch.cat(column).view(draws, len(x)) for column in zip(*runs, strict=True))
-            return share.mean(0), gap.to(x.dtype).mean(0), answer.cpu().mode(0).values.to(x.device)
+            fooled, margin, answer = (torch.cat(column).view(draws, len(x)) for column in zip(*runs, strict=True))
+            return Verdict(fooled.mean(0), margin.mean(0), answer.cpu().mode(0).values.to(x.device))
         scores = self.real.scores(x)
         top, answer = scores.max(1)
         answer.masked_fill_(top.isnan(), -1)
-        fooled = answer == classes if self.targeted else answer != classes
-        return fooled.to(x.dtype), self.gap(scores, classes).to(x.dtype), answer
+        fooled, margin = self.goal.met(answer, classes), self.goal.margin(scores, classes)
+        return Verdict(fooled.to(x.dtype), margin.to(x.dtype), answer)
 
-    def _screened(self, x: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _screened(self, x: Tensor, classes: Tensor) -> Verdict:
         """The verdict on all the draws, or on just two where both fail by far more than draws differ."""
         if self.draws <= 2:
             return self.verdict(x, classes, self.draws)
-        (fooled, gap, answer), (_, other, _) = self.verdict(x, classes), self.verdict(x, classes)
-        spread = (gap - other).abs()
-        close = ~(torch.minimum(gap, other) > 4 * torch.maximum(spread, spread.nanmedian()))
-        gap = (gap + other) / 2
-        if close.any():
-            fooled[close], gap[close], answer[close] = self.verdict(x[close], classes[close], self.draws)
-        return fooled, gap, answer
+        (fooled, margin, answer), other = self.verdict(x, classes), self.verdict(x, classes).margin
+        spread = (margin - other).abs()
+        close = where(~(torch.minimum(margin, other) > 4 * torch.maximum(spread, spread.nanmedian())))
+        margin = (margin + other) / 2
+        if len(close):
+            fooled[close], margin[close], answer[close] = self.verdict(x[close], classes[close], self.draws)
+        return Verdict(fooled, margin, answer)
 
     def offer(self, index: Tensor, proposals: Tensor) -> Tensor:
-        """Judge one proposal for each image of `index`, which has no repeats. Return which proposals broke theirs."""
+        """Judge proposals, and keep each that is worse for the model than its image's example so far.
+
+        Args:
+            index: Which images they are for. No image may appear twice.
+            proposals: One changed image for each. They may lie outside the threat.
+
+        Returns:
+            Whether each proposal, once projected, is an adversarial example.
+        """
         if not len(index):
             return index.bool()
-        origin = self.images if index is self.everyone else self.images.index_select(0, index)
-        x = proposals.clamp(0, 1) if self.threat.radius is None else self.threat.project(proposals, origin)
+        threat = self.threat.select(index)
+        origin = self.images if index is self.indices else self.images.index_select(0, index)
+        x = proposals.clamp(0, 1) if threat.radius is None else threat.project(proposals, origin)
         if not x.sum().isfinite():  # NaN is no image, so such a proposal counts as no change
             x = torch.where(x.isfinite().flatten(1).all(1).view(-1, 1, 1, 1), x, origin)
         fooled, cost, answer = self._screened(x, self.classes[index])
-        broke, before = fooled == 1, self.fooled[index]
+        broke, before = fooled == 1, self._fooled[index]
         if self.smallest:
-            cost = torch.where(broke, self.threat.measure(x - origin), cost)
-        better = (fooled > before) | ((fooled == before) & (cost < self.cost[index]))
-        if self.threat.radius is None:  # a change that fails is of no use: the image stays as it was
-            better &= broke | (self.threat.measure(x - origin) == 0)
+            cost = torch.where(broke, threat.measure(x - origin), cost)
+        better = (fooled > before) | ((fooled == before) & (cost < self._cost[index]))
+        if threat.radius is None:  # a change that fails is of no use: the image stays as it was
+            better &= broke | (threat.measure(x - origin) == 0)
         if not better.all():
             index, x, fooled, cost, answer = (each[better] for each in (index, x, fooled, cost, answer))
-        self.examples.index_copy_(0, index, x)
-        self.fooled[index], self.cost[index], self.predictions[index] = fooled, cost, answer
+        self._examples.index_copy_(0, index, x)
+        self._fooled[index], self._cost[index], self._predictions[index] = fooled, cost, answer
         return broke
 
-    def offer_clean(self, index: Tensor) -> Tensor:
-        return self.offer(index, self.images.index_select(0, index))
+    def offer_clean(self, index: Tensor) -> None:
+        """Judge images as they are.
+
+        Args:
+            index: Which images.
+        """
+        self.offer(index, self.images.index_select(0, index))
 
     def keep_clean_mistakes(self, index: Tensor) -> None:
-        """An image of `index` that was wrong from the start stays broken, even where its example repaired it."""
-        if len(index):
-            self.offer_clean(index[self.verdict(self.images[index], self.classes[index])[0] == 1])
+        """Let an image that was wrong from the start stay broken, even where its example repaired it.
 
-    def rescore(self, draws: int = 1) -> None:
-        """Score the examples on fresh draws: the draws that chose them favour the attacker."""
-        self.fooled, _, self.predictions = self.verdict(self.examples, self.classes, draws)
+        Args:
+            index: The images to look at.
+        """
+        if len(index):
+            self.offer_clean(index[self.verdict(self.images[index], self.classes[index]).fooled == 1])
+
+    def rescore(self, draws: int = 1) -> Verdict:
+        """Score the examples on fresh draws, since the draws that chose them favour the attacker.
+
+        Args:
+            draws: How often to run the model.
+
+        Returns:
+            The new verdict, which replaces `fooled` and `predictions`.
+        """
+        self._fooled, _, self._predictions = verdict = self.verdict(self._examples, self.classes, draws)
+        return verdict

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unfooled.attacks.base import Attack, NoChange, Result
-from unfooled.attacks.engine import Job, where
+from unfooled.attacks.job import Job
 from unfooled.errors import InputError, choose, require_size
 from unfooled.runtime.inputs import as_labelled
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import L2
+from unfooled.threats.geometry import where
 
 __all__ = ["blur", "brightness", "contrast", "noise", "rotation", "sweep", "translation", "worst_case"]
 
@@ -23,12 +24,28 @@ Amount = Any  # a number; for a translation also a pair (right, down)
 
 
 def brightness(images: Tensor, amount: float) -> Tensor:
-    """Add `amount` to every pixel."""
+    """Add a constant to every pixel.
+
+    Args:
+        images: Float images in [0, 1], NCHW.
+        amount: What to add. A negative amount darkens.
+
+    Returns:
+        The changed images, in [0, 1].
+    """
     return (images + amount).clamp_(0, 1)
 
 
 def contrast(images: Tensor, factor: float) -> Tensor:
-    """Scale the distance from each image's mean by `factor`."""
+    """Scale each pixel's distance from its image's mean.
+
+    Args:
+        images: Float images in [0, 1], NCHW.
+        factor: 1 changes nothing, and 0 leaves a flat image.
+
+    Returns:
+        The changed images, in [0, 1].
+    """
     return torch.lerp(images.mean((1, 2, 3), keepdim=True), images, float(factor)).clamp_(0, 1)
 
 
@@ -38,27 +55,65 @@ def _resample(images: Tensor, matrix: list[list[float]]) -> Tensor:
 
 
 def rotation(images: Tensor, degrees: float) -> Tensor:
-    """Turn anticlockwise about the centre, filling with black."""
+    """Turn images about their centre, filling with black.
+
+    Args:
+        images: Float images in [0, 1], NCHW.
+        degrees: The angle, anticlockwise.
+
+    Returns:
+        The changed images, in [0, 1].
+    """
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     aspect = images.shape[2] / images.shape[3]
     return _resample(images, [[cos, -sin * aspect, 0], [sin / aspect, cos, 0]]) if degrees else images
 
 
 def translation(images: Tensor, pixels: float | tuple[float, float]) -> Tensor:
-    """Move right, or (right, down), filling with black."""
+    """Move images, filling with black.
+
+    Args:
+        images: Float images in [0, 1], NCHW.
+        pixels: How far to the right, or a pair (right, down).
+
+    Returns:
+        The changed images, in [0, 1].
+    """
     right, down = pixels if isinstance(pixels, tuple | list) else (pixels, 0)
     matrix = [[1, 0, -2 * right / images.shape[3]], [0, 1, -2 * down / images.shape[2]]]
     return _resample(images, matrix) if right or down else images
 
 
 def noise(images: Tensor, spread: float) -> Tensor:
-    """Add Gaussian noise with this standard deviation."""
+    """Add Gaussian noise, from PyTorch's global generator.
+
+    Args:
+        images: Float images in [0, 1], NCHW.
+        spread: Its standard deviation, in pixel values.
+
+    Returns:
+        The changed images, in [0, 1].
+
+    Raises:
+        InputError: `spread` is negative.
+    """
     require_size("The noise's spread", spread, zero=True)
     return torch.randn_like(images).mul_(spread).add_(images).clamp_(0, 1)
 
 
 def blur(images: Tensor, spread: float) -> Tensor:
-    """Blur with a Gaussian of this standard deviation, in pixels. Near an edge it averages the pixels that exist."""
+    """Blur with a Gaussian. Near an edge it averages the pixels that exist.
+
+    Args:
+        images: Float images in [0, 1], NCHW.
+        spread: Its standard deviation, in pixels.
+
+    Returns:
+        The changed images, in [0, 1].
+
+    Raises:
+        InputError: `spread` is negative.
+    """
     require_size("The blur's spread", spread, zero=True)
     if not spread:
         return images
@@ -100,24 +155,36 @@ class _Grid(Attack):
 
     def run(self, job: Job) -> None:
         judge = job.judge
-        standing = job.standing()
+        index = job.judge_clean()
         for point in self._points():
-            if not len(standing):
+            if not len(index):
                 break
-            x = judge.images[standing]
+            x = judge.images[index]
             for name, amount in point.items():
                 x = TRANSFORMATIONS[name](x, amount)
-            claimed = where(job.gap(job.view.scores(x), judge.classes[standing]) <= 2 * (job.slack or 0))
-            judge.offer(standing[claimed], x[claimed])
-            standing = where(~judge.broken)
+            claimed = where(job.margin(job.view.scores(x), judge.classes[index]) <= 2 * (job.slack or 0))
+            judge.offer(index[claimed], x[claimed])
+            index = judge.survivors
 
 
 def worst_case(
     model: nn.Module, images: Any, labels: Any = None, grid: Mapping[str, Sequence[Amount]] = GRID, **options: Any
 ) -> Result:
-    """Try every combination of the amounts in `grid` on each image, until one fools the model.
+    """Try every combination of some transformations on each image, until one fools the model.
 
-    Transformations are applied in the order of `TRANSFORMATIONS`. `distance` is L2. `options` are any attack's.
+    Args:
+        model: A module from images in [0, 1] to class scores.
+        images: A tensor or array, NCHW; or a Dataset or DataLoader.
+        labels: A class for each image.
+        grid: The amounts to try, by the name of the transformation. They are applied in the order rotation,
+            translation, brightness, contrast, blur, noise. The default turns by up to 30° and moves by up to 3 pixels.
+        **options: Those of any attack's call, such as `seed`.
+
+    Returns:
+        An attack's result, with distances in L2.
+
+    Raises:
+        InputError: A transformation is unknown or has no amounts, or the input can't be used.
     """
     for name, amounts in grid.items():
         choose("transformation", name, TRANSFORMATIONS)
@@ -136,7 +203,23 @@ def sweep(
     seed: int = 0,
     batch_size: int | None = None,
 ) -> dict[Amount, float]:
-    """The model's accuracy at each amount of one transformation."""
+    """Measure accuracy as one transformation grows.
+
+    Args:
+        model: A module from images in [0, 1] to class scores.
+        images: A tensor or array, NCHW; or a Dataset or DataLoader.
+        labels: A class for each image.
+        transformation: The name of a function of this module, such as "rotation".
+        amounts: The amounts to try. By default there are seven, from no change to a strong one.
+        seed: Fixes the noise, and a random model's draws.
+        batch_size: The most images that the model sees at once.
+
+    Returns:
+        The accuracy at each amount.
+
+    Raises:
+        InputError: The transformation is unknown, or the input can't be used.
+    """
     transform = choose("transformation", transformation, TRANSFORMATIONS)
     x, y = as_labelled(images, labels)
     accuracies = {}

@@ -6,20 +6,26 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unfooled.attacks.bounded import Ascent, BoundedAttack
-from unfooled.attacks.engine import Job, Rows, Rule
-from unfooled.threats import L1, Threat
-
-
-def default_step_size(threat: Threat, steps: int) -> float:
-    return (10 if isinstance(threat, L1) else 2.5) * threat.eps / steps
+from unfooled.attacks.bounded import Ascent, BoundedAttack, BoundedState
+from unfooled.attacks.job import Job
 
 
 @dataclass(frozen=True)
 class PGD(BoundedAttack):
-    """Steps of one size from a random start; returns the strongest point.
+    """Projected gradient descent: steps of one size from a random start.
 
-    `step_size` defaults to 2.5 radii over `steps`, or 10 in L1, where most of a step is projected away.
+    Args:
+        steps: The number of gradient steps.
+        step_size: The size of each, in the threat's norm. By default all steps add up to 2.5 radii, or 10 in L1.
+        loss: Cross-entropy, the negative margin, or the difference of logits ratio of Croce and Hein.
+        random_start: Begin at a random point of the threat, and not at the clean image.
+        restarts: How many random starts an image gets, until one succeeds.
+        early_stop: End an image at its first success. Otherwise every image gets every step, and the strongest point
+            is kept.
+        give_up: Drop an image when its margin falls too slowly to reach zero in the remaining steps.
+
+    Raises:
+        InputError: A setting is out of range.
     """
 
     name = "pgd"
@@ -29,17 +35,22 @@ class PGD(BoundedAttack):
     loss: Literal["ce", "margin", "dlr"] = "ce"
     random_start: bool = True
 
-    def begin(self, job: Job, rows: Rows) -> Rule:
-        if self.random_start:
+    def algorithm(self, job: Job) -> "_PGD":
+        return _PGD(job, self)
+
+
+class _PGD(Ascent[BoundedState]):
+    def __init__(self, job: Job, attack: PGD) -> None:
+        super().__init__(job, attack.steps, attack, attack.loss)
+        self.attack = attack
+
+    def init(self, index: Tensor) -> BoundedState:
+        state = BoundedState(self.job, index)
+        if self.attack.random_start:
             # Well inside the threat: from its surface, L2 steps spend most of the run undoing the noise.
-            rows.x = torch.lerp(rows.origin, job.judge.threat.sample(rows.origin, job.generator), 0.4)
-        return _Descent(job, self, rows)
+            state.x = torch.lerp(state.origin, state.threat.sample(state.origin, self.job.generator), 0.4)
+        return state
 
-
-class _Descent(Ascent):
-    def __init__(self, job: Job, attack: PGD, rows: Rows) -> None:
-        super().__init__(job, attack.steps, attack, attack.loss, rows)
-        self.size = attack.step_size or default_step_size(self.threat, attack.steps)
-
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        return self.threat.ascend(rows.x, rows.gradient, self.size, rows.origin, step / self.steps)
+    def step(self, state: BoundedState, number: int) -> Tensor:
+        size = self.attack.step_size or state.threat.path_length * state.threat.radii / self.steps
+        return state.threat.ascend(state.x, state.gradient, size, state.origin, number / self.steps)

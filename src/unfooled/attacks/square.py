@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unfooled.attacks.bounded import BoundedAttack, BoundedRule
-from unfooled.attacks.engine import Job, Rows, Rule
+from unfooled.attacks.bounded import Bounded, BoundedAttack, BoundedState
+from unfooled.attacks.engine import search
+from unfooled.attacks.job import Job
 from unfooled.threats import L2, Linf, Query
 from unfooled.threats.base import Window
 from unfooled.threats.geometry import l2_norm, per_image
@@ -17,7 +18,19 @@ HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the patch's ar
 
 @dataclass(frozen=True)
 class Square(BoundedAttack):
-    """`steps` counts queries per image. `patch` is the share of the image that the first patches cover."""
+    """Square Attack, which needs only the model's scores, in L∞ or L2.
+
+    Args:
+        steps: The most queries for each image.
+        patch: The share of the image that the first squares cover.
+        restarts: How many random starts an image gets, until one succeeds.
+        early_stop: End an image at its first success. Otherwise every image gets every step, and the strongest point
+            is kept.
+        give_up: Drop an image when its margin falls too slowly to reach zero in the remaining steps.
+
+    Raises:
+        InputError: A setting is out of range.
+    """
 
     name = "square"
     norms = (Linf, L2)
@@ -25,42 +38,55 @@ class Square(BoundedAttack):
     steps: int = 5000
     patch: float = 0.8
 
-    def begin(self, job: Job, rows: Rows) -> Rule:
-        rule = self.rule(job)
-        rows.x = job.judge.threat.first_query(rows.origin, job.generator)
-        return rule
-
-    def rule(self, job: Job) -> "_Patches":
-        return _Patches(job, self)
+    def algorithm(self, job: Job) -> "_RandomSearch":
+        return _RandomSearch(job, self)
 
 
-class _Patches(BoundedRule):
-    """All images try a patch in the same place, which makes a step a few slices. Each has its own signs.
+def search_by_scores(job: Job, index: Tensor, queries: int, *, from_best: bool = False) -> None:
+    """Random search in any threat on the images `index`, afresh or, with smaller squares, from their examples."""
+    if len(index) and not job.expired:
+        give_up = not (from_best or job.judge.threat.sparse)
+        attack = Square(queries, 0.3 if from_best else 0.8, early_stop=job.judge.draws == 1, give_up=give_up)
+        search(_RandomSearch(job, attack, from_best=from_best), index)
 
-    Unlike the paper's, they learn from every query, the rejected ones too: `rows.slope` is an estimate of the
-    gradient, corrected by the least change that explains the last answer (a Kaczmarz step). It steers each patch.
+
+class _State(BoundedState):
+    slope: Tensor  # an estimate of the gradient
+    change: Tensor  # the last query minus the best point before it, within its window
+    cost_before: Tensor
+
+
+class _RandomSearch(Bounded[_State]):
+    """All images try a square in the same place, which makes a step a few slices. Each has its own signs.
+
+    Unlike the paper's, they learn from every query, the rejected ones too: the estimate of the gradient is corrected by
+    the least change that explains the last answer (a Kaczmarz step), and it steers each square.
     """
 
     needs_gradient = False
+    least_steps, late_gain = 0.3, 0.5  # the small squares, which come late, still gain much
     tried: Window
-    grace, luck = 0.3, 0.5  # the small patches, which come late, still gain much
 
-    def __init__(self, job: Job, attack: Square) -> None:
+    def __init__(self, job: Job, attack: Square, *, from_best: bool = False) -> None:
         super().__init__(job, attack.steps, attack)
-        self.patch = attack.patch
+        self.patch, self.from_best = attack.patch, from_best
         draws = torch.rand(2, attack.steps, 4, generator=job.generator, device=job.generator.device)
-        draws[0, ::2, :2] = draws[:, ::2, :2].mean(0)  # every other patch favours the middle, where objects are
+        draws[0, ::2, :2] = draws[:, ::2, :2].mean(0)  # every other square favours the middle, where objects are
         self.places = draws[0].tolist()
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        if step == 0:
-            rows.slope = torch.zeros_like(rows.x)
-        else:
-            slope, change = rows.slope[self.tried], rows.change
-            surprise = rows.cost_before - rows.gap - (slope * change).sum((1, 2, 3))
+    def init(self, index: Tensor) -> _State:
+        state, job = _State(self.job, index), self.job
+        state.x = job.judge.examples[index] if self.from_best else state.threat.first_query(state.origin, job.generator)
+        state.slope = torch.zeros_like(state.x)
+        return state
+
+    def step(self, state: _State, number: int) -> Tensor:
+        if number:
+            slope, change = state.slope[self.tried], state.change
+            surprise = state.cost_before - state.margin - (slope * change).sum((1, 2, 3))
             slope.addcmul_(change, per_image(surprise.div_(l2_norm(change).square_()).nan_to_num_(0, 0, 0), change))
-        area = self.patch / 2 ** bisect_left(HALVINGS, step / self.steps * 10_000)
-        query = Query(step, area, self.places[step], self.job.generator)
-        x, self.tried = self.threat.next_query(rows.best, rows.origin, rows.slope, query)
-        rows.change, rows.cost_before = x[self.tried] - rows.best[self.tried], rows.cost
+        area = self.patch / 2 ** bisect_left(HALVINGS, number / self.steps * 10_000)
+        query = Query(number, area, self.places[number], self.job.generator)
+        x, self.tried = state.threat.next_query(state.best, state.origin, state.slope, query)
+        state.change, state.cost_before = x[self.tried] - state.best[self.tried], state.cost
         return x

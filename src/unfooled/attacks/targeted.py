@@ -1,6 +1,6 @@
-"""The audit's gradient attacks. Each row pushes one image toward one target class.
+"""Targeted PGD, the audit's gradient attack. Each row pushes one image toward one target class.
 
-Two families share the loop. Targeted PGD climbs from inside the threat. The far-side attack starts at an image of the
+There are two kinds. One climbs from inside the threat. The other starts at an image of the
 target class, which is already misclassified, and stays as deep in that class as it can while its radius shrinks to
 the threat's. It therefore needs no useful gradient near the clean image, where robust networks are flattest.
 """
@@ -13,15 +13,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unfooled.attacks.engine import Job, Rows, Rule, search
+from unfooled.attacks.engine import Algorithm, AttackState, search
+from unfooled.attacks.job import Job
 from unfooled.gradients import losses
 from unfooled.gradients.soft_activations import SoftActivations
-from unfooled.runtime.view import Loss, View
+from unfooled.runtime.view import Loss
 from unfooled.threats.geometry import unit
 
 LAST_STEP, LAST_DAMPED_STEP = 0.05, 0.2  # radii
 FEWEST_DAMPED_STEPS = 6
-SOFT_SHARE = 0.7  # of the steps; after it the slopes are true
+SOFT_SHARE = 0.7  # of the steps; after it the gradients are true
 SHRINK_SHARE = 0.4  # of the steps; after it the radius is the threat's
 
 
@@ -35,46 +36,33 @@ class Settings:
         width: The first width of the soft activations, which falls to 0.
         momentum: The weight of earlier gradients in each step's direction.
         start: The clean image, a random point of the threat, the best example so far, that example with a random
-            patch of it changed, or the far side.
-        first_radius: The radius that the search begins with, in radii. From the far side it is the start's distance.
+            patch of it changed, or an image of the target class.
+        first_radius: The radius that the search begins with, in radii. A start in the target class sets its own.
     """
 
     steps: int
     first_step: float = 1.0
     width: float = 0.0
     momentum: float = 0.0
-    start: Literal["clean", "random", "best", "patched", "far"] = "clean"
+    start: Literal["clean", "random", "best", "patched", "target"] = "clean"
     first_radius: float = 1.0
-
-
-def softened(view: View, images: Tensor, generator: torch.Generator) -> View:
-    """`view` with soft activations that are calibrated on `images`, as `attack_targets` needs it."""
-    soft = SoftActivations(view.model)
-    view = view.showing(soft)
-    soft.calibrate(images, generator, lambda x: view.gradient(x, lambda scores: scores[:, 0]))
-    return view
 
 
 def attack_targets(job: Job, index: Tensor, targets: Tensor, settings: Settings, answers: Tensor) -> Tensor:
     """Push the images `index`, which may repeat, toward `targets`, and offer the best points to the judge.
 
-    `answers` holds the view's class for each of the job's clean images; far-side starts are chosen by it. Returns each
-    row's lowest margin over its target, which is negative if any wrong class won.
+    `answers` holds the view's class for each of the job's clean images; starts in the target class are chosen by it.
+    Returns each row's lowest margin over its target, which is negative if any wrong class won.
     """
-    rows, threat = job.rows(index), job.judge.threat
-    rows.target = targets
-    rows.first_radius = torch.full_like(job.judge.cost[index], settings.first_radius * threat.eps)
-    if settings.start == "random":
-        rows.x = threat.sample(rows.origin, job.generator)
-    elif settings.start == "best":
-        rows.x = job.judge.examples[index]
-    elif settings.start == "patched":
-        rows.x = _patched(job, job.judge.examples[index], rows.origin)
-    elif settings.start == "far":
-        rows.x = _far_side(job, rows, answers)
-        rows.first_radius = threat.measure(rows.x - rows.origin).clamp_min(threat.eps)
-    found = search(_TargetedPGD(job, settings), rows)
-    return torch.empty_like(found.cost).index_copy_(0, found.position, found.cost)
+    return search(_TargetedPGD(job, settings, targets, answers), index).cost
+
+
+class _State(AttackState):
+    target: Tensor
+    first_radius: Tensor
+    trend: Tensor  # the running mean of the gradients
+    signs: Tensor  # of the last gradient
+    damping: Tensor  # each pixel's share of the step size
 
 
 def _patched(job: Job, best: Tensor, origin: Tensor) -> Tensor:
@@ -92,71 +80,86 @@ def _patched(job: Job, best: Tensor, origin: Tensor) -> Tensor:
     return threat.project(torch.where(inside, patch, best), origin)
 
 
-def _far_side(job: Job, rows: Rows, answers: Tensor) -> Tensor:
+def _in_target_class(job: Job, state: _State, answers: Tensor) -> Tensor:
     """For each row one of the nearest images of its target class or, where there is none, noise."""
     images = job.judge.images
-    distances = torch.cdist(rows.origin.flatten(1), images.flatten(1))
+    distances = torch.cdist(state.origin.flatten(1), images.flatten(1))
     chance = torch.rand(distances.shape, generator=job.generator, device=images.device)
-    nearest, chosen = (distances * (1 + 0.3 * chance)).masked_fill_(answers != rows.target[:, None], math.inf).min(1)
+    nearest, chosen = (distances * (1 + 0.3 * chance)).masked_fill_(answers != state.target[:, None], math.inf).min(1)
     starts, missing = images[chosen], nearest.isinf()
     starts[missing] = starts[missing].uniform_(generator=job.generator)
     return starts
 
 
-class _TargetedPGD(Rule):
+class _TargetedPGD(Algorithm[_State]):
     """A row's cost is its margin over its target class, or over the best class once the image is misclassified."""
 
-    def __init__(self, job: Job, settings: Settings) -> None:
+    def __init__(self, job: Job, settings: Settings, targets: Tensor, answers: Tensor) -> None:
         super().__init__(job, settings.steps)
-        self.settings = settings
+        self.settings, self.targets, self.answers = settings, targets, answers
         self.early_stop = job.judge.draws == 1  # one draw's mistake is no place to stop
-        self.damped = self.threat.separable and self.early_stop and settings.steps >= FEWEST_DAMPED_STEPS
-        self.shrinks = settings.start == "far" or settings.first_radius > 1
-        self.outside = settings.start == "far"  # the present point lies outside the threat, so it does not count
+        self.damped = job.judge.threat.separable and self.early_stop and settings.steps >= FEWEST_DAMPED_STEPS
+        self.shrinks = settings.start == "target" or settings.first_radius > 1
+        self.outside = settings.start == "target"  # the present point lies outside the threat, so it does not count
 
-    def loss(self, rows: Rows) -> tuple[Loss, Tensor, Tensor]:
-        return losses.targeted_loss, rows.classes, rows.target
+    def init(self, index: Tensor) -> _State:
+        job, start, state = self.job, self.settings.start, _State(self.job, index)
+        threat, state.target = state.threat, self.targets
+        state.first_radius = torch.full_like(state.cost, self.settings.first_radius * threat.eps)
+        if start == "random":
+            state.x = threat.sample(state.origin, job.generator)
+        elif start == "best":
+            state.x = job.judge.examples[index]
+        elif start == "patched":
+            state.x = _patched(job, job.judge.examples[index], state.origin)
+        elif start == "target":
+            state.x = _in_target_class(job, state, self.answers)
+            state.first_radius = threat.measure(state.x - state.origin).clamp_min(threat.eps)
+        return state
 
-    def evaluate(self, rows: Rows, step: int) -> None:
+    def loss(self, state: _State) -> tuple[Loss, Tensor, Tensor]:
+        return losses.targeted_loss, state.classes, state.target
+
+    def evaluate(self, state: _State, number: int) -> None:
         if isinstance(model := self.job.view.model, SoftActivations):
-            model.width = self.settings.width * (1 - step / (SOFT_SHARE * self.steps))
-        super().evaluate(rows, step)
+            model.width = self.settings.width * (1 - number / (SOFT_SHARE * self.steps))
+        super().evaluate(state, number)
 
-    def cost(self, rows: Rows) -> Tensor:
+    def cost(self, state: _State) -> Tensor:
         if self.outside:
-            rows.gap = torch.full_like(rows.gap, math.inf)
-            return rows.gap
-        margin = losses.targeted_loss(rows.scores, rows.target, rows.classes).to(rows.gap.dtype).nan_to_num(0)
-        return torch.where(rows.gap < 0, rows.gap, margin)
+            state.margin = torch.full_like(state.margin, math.inf)
+            return state.margin
+        margin = losses.targeted_loss(state.scores, state.target, state.classes).to(state.margin.dtype).nan_to_num(0)
+        return torch.where(state.margin < 0, state.margin, margin)
 
-    def advance(self, rows: Rows, step: int) -> Tensor:
-        settings, done, eps = self.settings, step / self.steps, self.threat.eps
+    def step(self, state: _State, number: int) -> Tensor:
+        settings, done, eps = self.settings, number / self.steps, state.threat.eps
         last = LAST_DAMPED_STEP if self.damped else LAST_STEP
         size = eps * (last + (settings.first_step - last) * (1 + math.cos(math.pi * done)) / 2)
-        gradient = rows.gradient
+        gradient = state.gradient
         if settings.momentum:
             gradient = unit(gradient)
-            gradient = rows.trend = torch.lerp(gradient, rows.trend, settings.momentum) if step else gradient
+            gradient = state.trend = torch.lerp(gradient, state.trend, settings.momentum) if number else gradient
         self.outside = self.shrinks and done < SHRINK_SHARE
         threat = (
-            self.threat.with_radius(eps * (rows.first_radius / eps) ** (1 - done / SHRINK_SHARE))
+            state.threat.with_radius(eps * (state.first_radius / eps) ** (1 - done / SHRINK_SHARE))
             if self.outside
-            else self.threat
+            else state.threat
         )
         if self.damped:
-            x = torch.add(rows.x, self._damped_signs(rows, gradient.sign(), step), alpha=size)
-            return threat.project(x, rows.origin)
-        return threat.ascend(rows.x, gradient, size, rows.origin, done)
+            x = torch.add(state.x, self._damped_signs(state, gradient.sign(), number), alpha=size)
+            return threat.project(x, state.origin)
+        return threat.ascend(state.x, gradient, size, state.origin, done)
 
     @staticmethod
-    def _damped_signs(rows: Rows, signs: Tensor, step: int) -> Tensor:
+    def _damped_signs(state: _State, signs: Tensor, number: int) -> Tensor:
         """A pixel's step shrinks to 0.7 of itself when its sign flips, and otherwise grows back by 1.2, as in Rprop.
 
         Pixels whose best value lies inside their range then settle there, while the others keep their long steps.
         """
-        if step:
-            rows.damping = (rows.signs * signs).mul_(0.25).add_(0.95).mul_(rows.damping).clamp_max_(1)
+        if number:
+            state.damping = (state.signs * signs).mul_(0.25).add_(0.95).mul_(state.damping).clamp_max_(1)
         else:
-            rows.damping = torch.ones_like(signs)
-        rows.signs = signs
-        return signs * rows.damping
+            state.damping = torch.ones_like(signs)
+        state.signs = signs
+        return signs * state.damping

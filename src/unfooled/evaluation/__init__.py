@@ -1,7 +1,20 @@
-"""The audit, its record, and comparisons between records."""
+"""The audit, its report, and comparisons between reports."""
 
 from unfooled.evaluation.auditing import audit
 from unfooled.evaluation.comparison import Comparison, Difference, compare
-from unfooled.evaluation.report import Check, Finding, Point, Report, Stage
+from unfooled.evaluation.report import Check, Finding, Point, Report, StageRecord
+from unfooled.evaluation.state import AuditState, Stage
 
-__all__ = ["Check", "Comparison", "Difference", "Finding", "Point", "Report", "Stage", "audit", "compare"]
+__all__ = [
+    "AuditState",
+    "Check",
+    "Comparison",
+    "Difference",
+    "Finding",
+    "Point",
+    "Report",
+    "Stage",
+    "StageRecord",
+    "audit",
+    "compare",
+]

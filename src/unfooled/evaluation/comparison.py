@@ -12,7 +12,15 @@ from unfooled.runtime.storage import as_floats, pieces
 
 @dataclass(frozen=True)
 class Difference:
-    """Two reports, by position, on the images they share. `gain` is the second's robust accuracy less the first's."""
+    """Two reports, compared on the images that they share.
+
+    Attributes:
+        first: The position of one report among those compared.
+        second: That of the other.
+        images: How many images they share.
+        gain: The second's robust accuracy minus the first's.
+        p_value: Of no difference, by McNemar's exact test or, for a random model, a paired t-test.
+    """
 
     first: int
     second: int
@@ -23,12 +31,29 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Several reports side by side.
+
+    Attributes:
+        reports: The reports.
+        differences: One for each pair that shares images.
+    """
+
     reports: Sequence[Report]
     differences: Sequence[Difference]
 
 
 def compare(*reports: Report) -> Comparison:
-    """Test each pair of reports that share images. Images are matched by their pixels and label, in any order."""
+    """Test each pair of reports that share images. Images are matched by their pixels and label, in any order.
+
+    Args:
+        *reports: Two or more reports.
+
+    Returns:
+        The reports and their differences.
+
+    Raises:
+        InputError: There are fewer than two.
+    """
     if len(reports) < 2:
         raise InputError("A comparison needs at least two reports.")
     places = [_places(report) for report in reports]

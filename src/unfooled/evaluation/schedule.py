@@ -10,8 +10,8 @@ class Round:
     """A gradient attack, under its name in the report, toward at most `targets` classes of an image.
 
     It runs `repeats` times in a row, which is of use if it starts from the best example so far. A `broad` round
-    looks for classes that the first steps have underrated: where those steps missed many breaks, it begins with a
-    larger wave and stops later.
+    looks for classes that the first steps have underrated: where those steps missed many adversarial examples, it
+    begins with a larger wave and stops later.
     """
 
     name: str
@@ -22,14 +22,14 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Effort:
-    """One level of effort.
+class Schedule:
+    """The schedule of one level of effort.
 
     Attributes:
         targets: How many of each image's likeliest wrong classes are considered.
         first_steps: Run on every image toward its likeliest wrong class, and then toward the others that might win.
         rounds: Each runs once, on the smallest margins first.
-        restarts: These then take turns, until `patience` in a row break next to nothing or `most_restarts` have run.
+        restarts: These then take turns, until `patience` in a row break almost no image or `most_restarts` have run.
         first_wave: The share of the surviving images that a round begins with.
         caution: A round goes on while the next margin is less than this many times the usual fall in margin.
         check: The gradient attacks of the self-check.
@@ -55,14 +55,14 @@ class Effort:
     most_checks: int
     draws: int
     queries: int
-    before: "Effort | None" = None
+    before: "Schedule | None" = None
 
-    def brief(self) -> "Effort":
+    def brief(self) -> "Schedule":
         """The first steps and the first round alone."""
         return replace(self, rounds=self.rounds[:1], most_restarts=0, before=None)
 
-    def sparse(self) -> "Effort":
-        """The same effort for L1. Few, large changes make a rugged landscape, where only many restarts pay."""
+    def sparse(self) -> "Schedule":
+        """The same effort for a sparse threat, such as L1, whose many local optima only many restarts get past."""
         return replace(
             self,
             first_steps=Settings(2 * self.first_steps.steps, 1.5, width=1.6),
@@ -71,90 +71,100 @@ class Effort:
             patience=9 * self.patience,
             most_restarts=6 * self.most_restarts,
             first_wave=min(3 * self.first_wave, 0.2),
-            check=tuple(map(_for_l1, self.check)),
+            check=tuple(map(_shrinking, self.check)),
             most_checks=2 * self.most_checks,
             before=self.before and self.before.sparse(),
         )
 
 
-def _for_l1(each: Round) -> Round:
-    """L1 picks its pixels better from a larger ball that shrinks (Croce and Hein 2021)."""
+def _shrinking(each: Round) -> Round:
+    """A sparse search picks its pixels better from a larger ball that shrinks (Croce and Hein 2021)."""
     return replace(each, settings=replace(each.settings, first_radius=2.5))
 
 
-NARROW_SLOPES = Round("narrow soft slopes", 1, Settings(12, 2, width=0.5))
-WIDE_SLOPES = Round("wide soft slopes", 1, Settings(16, 1.8, width=1.6))
+NARROW = Round("narrow smoothing", 1, Settings(12, 2, width=0.5))
+WIDE = Round("wide smoothing", 1, Settings(16, 1.8, width=1.6))
 MORE_CLASSES = Round("more classes", 4, Settings(18, 1.5, width=1.6, first_radius=2.5), broad=True)
 ALL_CLASSES = Round("all classes", 9, Settings(6, 1.5, width=1.6, start="random"))
-POLISH = Round("polish", 1, Settings(10, 0.4, start="best"))
-LONG_POLISH = Round("polish with momentum", 1, Settings(30, 0.4, momentum=0.7, start="best"))  # for max pooling's kinks
+REFINEMENT = Round("refinement", 1, Settings(10, 0.4, start="best"))
+# Momentum carries a search across the kinks of max pooling.
+LONG_REFINEMENT = Round("refinement with momentum", 1, Settings(30, 0.4, momentum=0.7, start="best"))
 RESTART = Round("random restart", 2, Settings(28, 2, width=2.5, start="random"))
-TRUE_RESTART = Round("restart on true slopes", 1, Settings(24, 1.5, momentum=0.5, start="random"))
+TRUE_RESTART = Round("restart on true gradients", 1, Settings(24, 1.5, momentum=0.5, start="random"))
 LONG_RESTART = Round("long restart", 9, Settings(100, 1, width=1.6, momentum=0.3, start="random"))
 SHRINKING = Round("shrinking radius", 2, Settings(24, 1.5, width=1.6, first_radius=2.5, start="random"))
 PATCH_RESTARTS = Round("patch restarts", 1, Settings(9, 1, width=0.5, start="patched"), repeats=4)
 BEST_RESTART = Round("restart from the best point", 1, Settings(24, 2, width=1.6, start="best"))
-FAR_SIDE = Round("far side", 2, Settings(24, 1.2, start="far"))
+FROM_TARGET = Round("from the target class", 2, Settings(24, 1.2, start="target"))
 
-_SETTLE = Round("polish", 1, Settings(15, 0.25, momentum=0.5, start="best"))
+_SPARSE_REFINEMENT = Round("refinement", 1, Settings(15, 0.25, momentum=0.5, start="best"))
 SPARSE_ROUNDS = (
-    _for_l1(WIDE_SLOPES),
-    _for_l1(Round("true slopes", 1, Settings(16, 1))),
-    _for_l1(Round("all classes", 9, Settings(20, 1, width=1.6, momentum=0.5), broad=True)),
-    _SETTLE,
+    _shrinking(WIDE),
+    _shrinking(Round("true gradients", 1, Settings(16, 1))),
+    _shrinking(Round("all classes", 9, Settings(20, 1, width=1.6, momentum=0.5), broad=True)),
+    _SPARSE_REFINEMENT,
 )
 SPARSE_RESTARTS = (
-    _for_l1(Round("restart from the best point", 1, Settings(40, 1, width=1.6, momentum=0.5, start="best"))),
-    _for_l1(Round("restart on true slopes", 2, Settings(40, 2, momentum=0.6, start="random"))),
-    _for_l1(Round("random restart", 2, Settings(40, 1, width=3, momentum=0.5, start="random"))),
-    _SETTLE,
-    _for_l1(Round("restart with large steps", 2, Settings(40, 3, width=0.3, momentum=0.3, start="random"))),
-    _for_l1(Round("restart from the best point, on true slopes", 1, Settings(40, 1, momentum=0.5, start="best"))),
-    Round("far side", 2, Settings(40, 1, width=0.5, momentum=0.5, start="far")),
+    _shrinking(Round("restart from the best point", 1, Settings(40, 1, width=1.6, momentum=0.5, start="best"))),
+    _shrinking(Round("restart on true gradients", 2, Settings(40, 2, momentum=0.6, start="random"))),
+    _shrinking(Round("random restart", 2, Settings(40, 1, width=3, momentum=0.5, start="random"))),
+    _SPARSE_REFINEMENT,
+    _shrinking(Round("restart with large steps", 2, Settings(40, 3, width=0.3, momentum=0.3, start="random"))),
+    _shrinking(Round("restart from the best point, on true gradients", 1, Settings(40, 1, momentum=0.5, start="best"))),
+    Round("from the target class", 2, Settings(40, 1, width=0.5, momentum=0.5, start="target")),
 )
 
-QUICK = Effort(
+QUICK = Schedule(
     targets=3,
     first_steps=Settings(2, 1.5, width=1.6),
-    rounds=(WIDE_SLOPES,),
-    restarts=(NARROW_SLOPES, POLISH),
+    rounds=(WIDE,),
+    restarts=(NARROW, REFINEMENT),
     patience=1,
     most_restarts=4,
     first_wave=0.02,
     caution=1,
-    check=(RESTART, FAR_SIDE),
+    check=(RESTART, FROM_TARGET),
     check_queries=40,
     resolution=0.15,
     most_checks=6,
     draws=2,
     queries=500,
 )
-STANDARD = Effort(
+STANDARD = Schedule(
     targets=9,
     first_steps=Settings(3, 1.5, width=1.4),
-    rounds=(WIDE_SLOPES, NARROW_SLOPES, MORE_CLASSES, POLISH),
-    restarts=(SHRINKING, BEST_RESTART, LONG_POLISH, PATCH_RESTARTS, RESTART, FAR_SIDE, MORE_CLASSES),
+    rounds=(WIDE, NARROW, MORE_CLASSES, REFINEMENT),
+    restarts=(SHRINKING, BEST_RESTART, LONG_REFINEMENT, PATCH_RESTARTS, RESTART, FROM_TARGET, MORE_CLASSES),
     patience=3,
     most_restarts=24,
     first_wave=0.03,
     caution=1.5,
-    check=(ALL_CLASSES, SHRINKING, FAR_SIDE, TRUE_RESTART, replace(PATCH_RESTARTS, repeats=2)),
+    check=(ALL_CLASSES, SHRINKING, FROM_TARGET, TRUE_RESTART, replace(PATCH_RESTARTS, repeats=2)),
     check_queries=50,
     resolution=0.05,
     most_checks=8,
     draws=4,
     queries=3000,
 )
-THOROUGH = Effort(
+THOROUGH = Schedule(
     targets=19,
     first_steps=Settings(10, 2, width=1),
-    rounds=(NARROW_SLOPES, WIDE_SLOPES, MORE_CLASSES, RESTART, POLISH),
-    restarts=(LONG_RESTART, TRUE_RESTART, FAR_SIDE, MORE_CLASSES, RESTART, SHRINKING, PATCH_RESTARTS, LONG_POLISH),
+    rounds=(NARROW, WIDE, MORE_CLASSES, RESTART, REFINEMENT),
+    restarts=(
+        LONG_RESTART,
+        TRUE_RESTART,
+        FROM_TARGET,
+        MORE_CLASSES,
+        RESTART,
+        SHRINKING,
+        PATCH_RESTARTS,
+        LONG_REFINEMENT,
+    ),
     patience=8,
     most_restarts=48,
     first_wave=0.2,
     caution=3,
-    check=(ALL_CLASSES, SHRINKING, FAR_SIDE, TRUE_RESTART, replace(LONG_RESTART, targets=3), PATCH_RESTARTS),
+    check=(ALL_CLASSES, SHRINKING, FROM_TARGET, TRUE_RESTART, replace(LONG_RESTART, targets=3), PATCH_RESTARTS),
     check_queries=500,
     resolution=0.01,
     most_checks=12,

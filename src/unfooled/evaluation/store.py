@@ -1,4 +1,4 @@
-"""An audit's folder: which run it belongs to, and the blocks that are finished.
+"""An audit's folder: which run it belongs to, its plan, and the shards that are finished.
 
 A stored result is used only if the model, the data, the settings and the library are those that made it, and if the
 model still gives its examples the stored answers.
@@ -6,24 +6,26 @@ model still gives its examples the stored answers.
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import safetensors.torch
 import torch
-from pydantic import Field
+from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from unfooled.errors import InputError
 from unfooled.evaluation.diagnostics import probes
+from unfooled.evaluation.diagnostics.plan import Plan
 from unfooled.evaluation.report import RECORD, RUN, Report
-from unfooled.evaluation.shard import Notes, Outcome
+from unfooled.evaluation.shard import ShardResult, ShardStats, Verdicts
 from unfooled.runtime.files import write_atomically
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.records import Versioned, digest
 
-VERSION = "version of unfooled"
+VERSION, PLAN = "version of unfooled", "plan.json"
 V = TypeVar("V", bound=Versioned)
 
 
@@ -36,14 +38,14 @@ class Run(Versioned):
 
     settings: dict[str, str] = Field(min_length=1)
     answers: list[Annotated[list[float], Field(min_length=2)]] = Field(min_length=1)
-    block_size: int | None = None
+    shard_size: int | None = None
     random: bool = False
     batch_size: int | None = Field(default=None, gt=0)  # the largest that fits in memory, if a larger one did not
     finished: str | None = None  # the digest of this run's complete report
 
     @property
     def digest(self) -> str:
-        return digest([], self.model_dump_json(include={"settings", "answers", "block_size"}))
+        return digest([], self.model_dump_json(include={"settings", "answers", "shard_size"}))
 
     def answers_as(self, other: "Run") -> bool:
         if [len(row) for row in self.answers] != [len(row) for row in other.answers]:
@@ -51,15 +53,20 @@ class Run(Versioned):
         return not probes.differ(torch.tensor(self.answers), torch.tensor(other.answers)).any()
 
 
+class _StoredPlan(BaseModel):
+    plan: Plan
+    checksum: str
+
+
 def _digest(report: Report) -> str:
     return digest([], report.model_dump_json(exclude={"seconds"}))
 
 
-class Folder:
-    """Only the group's leader touches the files, so the others need not see them."""
+class Store:
+    """Only the main process touches the files, so the others need not see them."""
 
     def __init__(self, path: Path, run: Run, group: ProcessGroup, *, overwrite: bool) -> None:
-        self.path, self.group, self.blocks, self.overwrite = path, group, path / "progress", overwrite
+        self.path, self.group, self.progress, self.overwrite = path, group, path / "progress", overwrite
         self.run = group.on_main(partial(self._open, run))
 
     def refusal(self, *what: str) -> InputError:
@@ -74,13 +81,13 @@ class Folder:
             other = [name for name, value in run.settings.items() if earlier.settings.get(name) != value]
             if other or not run.answers_as(earlier):
                 raise self.refusal(*([VERSION] if VERSION in other else other or ["model"]))
-            if earlier.block_size == run.block_size:
+            if earlier.shard_size == run.shard_size:
                 return earlier
         elif not self.overwrite and (report := self._stored_report()):  # it is made again, unless it is another's
             made_for = {"model": report.model_digest, "data set": report.data_digest, VERSION: report.version}
             if other := [name for name, value in made_for.items() if run.settings[name] != value]:
                 raise self.refusal(*([VERSION] if VERSION in other else other))
-        shutil.rmtree(self.blocks, ignore_errors=True)
+        shutil.rmtree(self.progress, ignore_errors=True)
         self._store(run)
         return run
 
@@ -106,7 +113,7 @@ class Folder:
                 return False
             if not holds(Report.load(self.path)):
                 raise self.refusal("model, or its examples are damaged")
-            shutil.rmtree(self.blocks, ignore_errors=True)
+            shutil.rmtree(self.progress, ignore_errors=True)
             return True
 
         if not self.group.on_main(finished):
@@ -117,43 +124,57 @@ class Folder:
     def start_over_as_random(self) -> None:
         self.run.random = True
         if self.group.is_main:
-            shutil.rmtree(self.blocks, ignore_errors=True)
+            shutil.rmtree(self.progress, ignore_errors=True)
             self._store(self.run)
 
-    def load(self, number: int) -> Outcome | None:
-        return self.group.on_main(partial(self._load, number))
+    def _checksum(self, name: str, tensors: dict[str, Tensor], text: str) -> str:
+        return digest((tensors[key] for key in sorted(tensors)), f"{self.run.digest} {name} {text}")
 
-    def _checksum(self, number: int, tensors: dict[str, Tensor], notes: str) -> str:
-        return digest((tensors[name] for name in sorted(tensors)), f"{self.run.digest} {number} {notes}")
+    def load_plan(self) -> Plan | None:
+        """For the main process alone. None if the plan is missing or damaged, and so has to be made again."""
+        with suppress(FileNotFoundError, ValidationError):
+            stored = _StoredPlan.model_validate_json((self.progress / PLAN).read_bytes())
+            if stored.checksum == self._checksum(PLAN, {}, stored.plan.model_dump_json()):
+                return stored.plan
+        return None
 
-    def _load(self, number: int) -> Outcome | None:
-        """None for a block that is missing or damaged, which is simply done again."""
+    def save_plan(self, plan: Plan) -> None:
+        stored = _StoredPlan(plan=plan, checksum=self._checksum(PLAN, {}, plan.model_dump_json()))
+        write_atomically(self.progress / PLAN, stored.model_dump_json().encode())
+
+    def load_shard(self, number: int) -> ShardResult | None:
+        """None for a shard that is missing or damaged, which is simply audited again."""
+        return self.group.on_main(partial(self._load_shard, f"{number:05}.safetensors"))
+
+    def _load_shard(self, name: str) -> ShardResult | None:
         try:
-            with safetensors.safe_open(self.blocks / f"{number:05}.safetensors", "pt") as file:
-                stored, tensors = file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            with safetensors.safe_open(self.progress / name, "pt") as file:
+                stored, tensors = file.metadata() or {}, {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         except (FileNotFoundError, safetensors.SafetensorError):
             return None
-        if stored.get("checksum") != self._checksum(number, tensors, stored.get("notes", "")):
+        if stored.get("checksum") != self._checksum(name, tensors, stored.get("stats", "")):
             return None
-        return Outcome(tensors, Notes.model_validate_json(stored["notes"]))
+        examples = tensors.pop("examples")
+        return ShardResult(Verdicts(**tensors), examples, ShardStats.model_validate_json(stored["stats"]))
 
-    def save(self, number: int, outcome: Outcome) -> None:
+    def save_shard(self, number: int, result: ShardResult) -> None:
         if not self.group.is_main:
             return
-        if outcome.notes.batch_size not in (None, self.run.batch_size):
-            self.run.batch_size = outcome.notes.batch_size
+        if result.stats.batch_size not in (None, self.run.batch_size):
+            self.run.batch_size = result.stats.batch_size
             self._store(self.run)
-        notes = outcome.notes.model_dump_json()
-        stored = {"notes": notes, "checksum": self._checksum(number, outcome.tensors, notes)}
-        write_atomically(self.blocks / f"{number:05}.safetensors", safetensors.torch.save(outcome.tensors, stored))
+        name, stats = f"{number:05}.safetensors", result.stats.model_dump_json()
+        tensors = {**result.verdicts._asdict(), "examples": result.examples}
+        stored = {"stats": stats, "checksum": self._checksum(name, tensors, stats)}
+        write_atomically(self.progress / name, safetensors.torch.save(tensors, stored))
 
     def finish(self, report: Report) -> None:
         """Save `report`, which from then on reads its images from the folder."""
         if not self.group.is_main:
             return
-        report.write(self.path)
-        report.attach_file(self.path)
+        report._write(self.path)
+        report._attach_file(self.path)
         if report.complete:
             self.run.finished = _digest(report)
             self._store(self.run)
-            shutil.rmtree(self.blocks, ignore_errors=True)
+            shutil.rmtree(self.progress, ignore_errors=True)

@@ -11,19 +11,24 @@ from torch import Tensor, nn
 from unfooled.errors import InputError, choose, require_count
 from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.view import Classifier
 
 
-def averaged(model: Callable[[Tensor], Any], draws: int, x: Tensor, *, stacked: bool = False) -> Tensor:
+def averaged(model: Classifier, draws: int, x: Tensor, *, stacked: bool = False) -> Tensor:
     if stacked:
         return scores_of(model(x.repeat(draws, 1, 1, 1)), draws * len(x)).unflatten(0, (draws, -1)).mean(0)
     return torch.stack([scores_of(model(x.clone()), len(x)) for _ in range(draws)]).mean(0)
 
 
 class Function(nn.Module):
-    """A function from images to scores, such as one of a model's `attack_views()`, as a model to attack."""
+    """A plain function as a model to attack, such as one of a model's `attack_views()`.
+
+    Args:
+        function: From images to scores.
+        owner: A module that tells the device and the precision. A module's own method needs none.
+    """
 
     def __init__(self, function: Callable[[Tensor], Tensor], owner: nn.Module | None = None) -> None:
-        """`owner` tells the device and the precision. A module's own method needs none."""
         super().__init__()
         self.function, self.owner = function, owner or getattr(function, "__self__", None)
 
@@ -32,7 +37,15 @@ class Function(nn.Module):
 
 
 class EOT(nn.Module):
-    """The mean scores of `draws` runs of a random model, and so the mean of their gradients."""
+    """Expectation over transformation: the mean scores of several runs of a random model, and so their mean gradient.
+
+    Args:
+        model: The random model.
+        draws: The number of runs.
+
+    Raises:
+        InputError: `draws` is not a whole number above 0.
+    """
 
     def __init__(self, model: nn.Module, draws: int = 8) -> None:
         super().__init__()
@@ -44,10 +57,17 @@ class EOT(nn.Module):
 
 
 class BPDA(nn.Module):
-    """`model`, with another backward pass for some of its parts. Its answers are unchanged.
+    """Backward pass differentiable approximation: a model with another backward pass for some of its parts.
 
-    Each part is a sub-module or its name, and passes the gradient straight through. In a mapping, each has a
-    differentiable stand-in whose gradient is used: `BPDA(model, {"jpeg": blur})`.
+    Its answers are unchanged.
+
+    Args:
+        model: The model.
+        *parts: Sub-modules or their names, which then pass the gradient straight through. In a mapping, each has a
+            differentiable stand-in whose gradient is used: `BPDA(model, {"jpeg": blur})`.
+
+    Raises:
+        InputError: No part is given, or the model does not have one of them.
     """
 
     def __init__(self, model: nn.Module, *parts: str | nn.Module | Mapping[Any, Callable[[Tensor], Tensor]]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from unfooled.gradients.elementwise import INPUT, MOST_OPERATIONS, Chain, Kind, classify
+from unfooled.runtime.view import View
 
 CALIBRATION_IMAGES = 24
 NARROWEST = 0.02  # below this width, rounding would spoil the difference, and the true slope is used
@@ -158,3 +159,11 @@ def _describe(argument: Any) -> Hashable:
     if isinstance(argument, Tensor):
         return argument.shape
     return argument if isinstance(argument, int | float | str | torch.dtype | None) else type(argument).__name__
+
+
+def softened(view: View, images: Tensor, generator: torch.Generator) -> View:
+    """`view` with soft activations that are calibrated on `images`."""
+    soft = SoftActivations(view.model)
+    view = replace(view, model=soft)
+    soft.calibrate(images, generator, lambda x: view.gradient(x, lambda scores: scores[:, 0]))
+    return view

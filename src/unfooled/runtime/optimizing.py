@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.first_layer import FirstConv, channels_last
 from unfooled.runtime.prediction import magnitude
 from unfooled.runtime.seeding import seeded_torch
@@ -20,38 +22,37 @@ CACHE = 2**20  # values in a batch's largest activation that still stay in a CPU
 
 
 def optimized(view: View, sample: Tensor, *, resize: bool = True) -> View:
-    """`view` with batch norm folded and channels last, if it then answers `sample` as before, and otherwise `view`.
+    """`view` with batch norm folded and channels last, if it then answers as before, and otherwise `view`.
 
-    If `resize`, its batch size follows the size of the model's activations. A module that must run as it is says so
-    with `tunable = False`.
+    It is compared on the first of the images `sample`, clean and with noise. If `resize`, the runner's batch size is
+    set from the size of the model's activations. A module that must run as it is says so with `tunable = False`.
     """
     modules = list(view.model.modules()) if isinstance(view.model, nn.Module) else []
-    if not any(isinstance(m, nn.Conv2d) for m in modules) or not all(
-        getattr(type(m), "tunable", True) for m in modules
-    ):
+    if not (any(isinstance(m, nn.Conv2d) for m in modules) and all(getattr(type(m), "tunable", True) for m in modules)):
         return view
     _keep_freed_memory()
-    twin = view.showing(copy := shallow_copy(modules[0], {}))
-    try:
-        expected, pairs, largest = _survey(twin, copy, sample)
-        if resize and sample.device.type == "cpu":
-            twin.batch_size = min(max(CACHE // largest, 4), 512)
-        _rebuild(copy, pairs, sample)
-    except Exception:  # whatever the model dislikes about being copied, the original still runs
+    noise = torch.rand(sample.shape[1:], generator=torch.Generator().manual_seed(0)).to(sample)
+    x, copy = torch.stack([sample[0], sample[0].lerp(noise, 0.3)]), shallow_copy(modules[0], {})
+    with model_may_fail() as failures:  # whatever the model dislikes about being copied, the original still runs
+        expected, pairs, largest = _survey(replace(view, model=copy), copy, x)
+        _rebuild(copy, pairs, x)
+    if failures:
         return view
-    for model in copy, _Reshaping(copy):
-        twin.model = model
-        try:
-            with seeded_torch(0, sample.device):
-                answers = twin.scores(sample)
-        except Exception:
-            continue
-        tolerance = (1e-2 if sample.is_cuda else 1e-4) * float(magnitude(expected).max())
-        if torch.allclose(answers, expected, rtol=0, atol=tolerance, equal_nan=True):
-            twin.padded = sample.is_cuda and not any(module.training for module in modules)
-            return twin
-        break
-    return view.showing(view.model, batch_size=twin.batch_size)
+    if resize and x.device.type == "cpu":
+        view.runner.batch_size = min(max(CACHE // largest, 4), 512)
+
+    def answers_as_before(twin: View, count: int) -> bool:
+        tolerance = (1e-2 if x.is_cuda else 1e-4) * float(magnitude(expected).max())
+        with seeded_torch(0, x.device):
+            return torch.allclose(twin.scores(x[:count]), expected[:count], rtol=0, atol=tolerance, equal_nan=True)
+
+    for twin in replace(view, model=copy), replace(view, model=_Reshaping(copy)):
+        with model_may_fail():
+            if not answers_as_before(twin, len(x)):
+                break
+            paddable = view.runner.pads and answers_as_before(twin, 1)
+            return replace(twin, info=twin.info.updated(batch_independent=paddable))
+    return view
 
 
 @cache

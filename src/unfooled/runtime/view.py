@@ -1,20 +1,19 @@
 """A model as an attack runs it: in batches, with its passes counted, and with no weight gradients."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
-from unfooled.runtime.devices import precision_of
+from unfooled.runtime.model_info import ModelInfo
 from unfooled.runtime.prediction import default_batch_size, run
+from unfooled.runtime.runner import Passes, Runner
 
-T = TypeVar("T")
-HALF_ROUNDING = 2e-2  # `View.rounding` of a model that computes in 16-bit floats
+Classifier = Callable[[Tensor], Any]  # from images to scores
 Loss = Callable[..., Tensor]  # from scores, and per-image arguments, to one value per image, which attacks raise
 
 
@@ -29,111 +28,100 @@ class NoGradientError(InputError):
         )
 
 
-@dataclass
-class Passes:
-    """Passes through a model, counted in images."""
-
-    forward: int = 0
-    backward: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.forward + self.backward
-
-
-@dataclass
-class Room:
-    """The most images that the device's memory has been found to hold at once, and the `largest` batch so far."""
-
-    images: float = math.inf
-    largest: int = 0
-
-
-@dataclass
+@dataclass(frozen=True)
 class View:
-    """`exact` says that it answers as the real model does, so that the judge need not look after every step."""
+    """A function from images to scores, from which an attack takes its directions.
 
-    model: nn.Module | Callable[[Tensor], Tensor]
-    batch_size: int
-    passes: Passes = field(default_factory=Passes)
-    room: Room = field(default_factory=Room)
+    Attributes:
+        model: The function: the real model, a faster copy of it, or a surrogate.
+        info: Its description.
+        runner: What batches and counts its passes.
+        exact: It answers as the real model does, so the judge need not confirm each step.
+        copies: How often it runs the model on each image, which makes its batches smaller.
+    """
+
+    model: Classifier
+    info: ModelInfo
+    runner: Runner
     exact: bool = True
-    precision: torch.dtype | None = None  # of the images that the model takes
-    rounding: float = 3e-5  # how much of their size its scores may differ by, at another batch size
-    padded: bool = False  # fills batches up to a few sizes, since cuDNN plans anew for each size that it meets
-    stacks_draws: bool = False  # repeats of an image in one batch are known to be independent draws, and a GPU has room
-    check: Callable[[int], None] | None = None  # told the number of classes, after the first pass
+    copies: int = 1
 
     @classmethod
-    def of(cls, model: nn.Module, sample: Tensor, batch_size: int | None) -> "View":
-        """The real model, for images like `sample`."""
-        view = cls(model, batch_size or default_batch_size(sample), precision=precision_of(model))
-        if view.precision in (torch.float16, torch.bfloat16):
-            view.rounding = HALF_ROUNDING
-        elif sample.is_cuda and view.precision != torch.float64:  # TF32 keeps 10 bits; convolutions use it by default
-            convolves = any(weight.ndim > 2 for weight in model.parameters())
-            if convolves or torch.get_float32_matmul_precision() != "highest":
-                view.rounding = 2e-3
-        return view
+    def of(cls, model: nn.Module, sample: Tensor, batch_size: int | None = None) -> "View":
+        """Make the view of a real model.
 
-    def showing(self, model: nn.Module | Callable[[Tensor], Tensor], **changes: Any) -> "View":
-        """A view of another model, which shares this one's count of passes, and its room."""
-        return replace(self, model=model, **changes)
+        Args:
+            model: A module from images to scores.
+            sample: Images of the size, and on the device, that it will get.
+            batch_size: The most images that it sees at once. By default that follows their size.
 
-    def run(self, x: Tensor) -> Tensor:
-        self.passes.forward += len(x)
-        scores = run(self.model, x, self.precision)
-        if self.check:
-            self.check(scores.shape[1])
-            self.check = None
-        return scores
+        Returns:
+            A view with a runner of its own.
+        """
+        runner = Runner(batch_size or default_batch_size(sample), pads=sample.is_cuda)
+        return cls(model, ModelInfo.of(model, sample.device), runner)
 
     @property
-    def fitting_size(self) -> int:
-        return int(min(self.batch_size, self.room.images))
+    def batch_size(self) -> int:
+        """The most images that the view runs at once."""
+        return self.runner.fitting_size(self.copies)
+
+    def run(self, x: Tensor) -> Tensor:
+        """Run one batch, as it is.
+
+        Args:
+            x: Images.
+
+        Returns:
+            Their scores, with whatever graph autograd has recorded.
+        """
+        scores = run(self.model, x, self.info.dtype)
+        self.runner.count_forward(scores)
+        return scores
 
     def _run_padded(self, x: Tensor) -> Tensor:
-        if not (self.padded and len(x)):
+        if not (self.runner.pads and self.info.batch_independent and len(x)):
             return self.run(x)
-        self.room.largest = size = min(max(self.room.largest, len(x)), self.fitting_size)
-        while size >= 2 * len(x) and 16 * size >= self.room.largest and size > 1:
-            size //= 2
-        filling = x[:1].detach().expand(size - len(x), *x.shape[1:])
+        filling = x[:1].detach().expand(self.runner.padded_size(len(x), self.copies) - len(x), *x.shape[1:])
         return self.run(torch.cat([x, filling]))[: len(x)]
 
-    def _in_batches(self, work: Callable[..., T], *columns: Tensor) -> list[T]:
-        """Equal parts, so that no nearly empty batch is left over. They are halved until they fit in memory."""
-        count = columns[0].shape[0]
-        while True:
-            parts = -(-count // self.fitting_size)
-            try:
-                if parts <= 1:
-                    return [work(*columns)]
-                batches = (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
-                return [work(*(column[batch] for column in columns)) for batch in batches]
-            except torch.OutOfMemoryError:
-                if count <= parts:
-                    raise
-                self.room.images = 2 ** ((-(-count // parts)).bit_length() - 2)  # a power of 2, at most half as many
-
     def scores(self, x: Tensor) -> Tensor:
+        """Classify images, with no gradient.
+
+        Args:
+            x: Any number of images.
+
+        Returns:
+            A row of scores for each.
+        """
         with torch.no_grad():
-            parts = self._in_batches(self._run_padded, x)
+            parts = self.runner.in_batches(self._run_padded, [x], self.copies)
             return parts[0].detach() if len(parts) == 1 else torch.cat(parts)
 
     def gradient(self, x: Tensor, loss: Loss, *arguments: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores, and the gradient of each image's loss, from one forward and one backward pass."""
-        parts = self._in_batches(partial(self._gradient, loss), x, *arguments)
+        """Differentiate a loss, in one forward and one backward pass.
+
+        Args:
+            x: Any number of images.
+            loss: A function from scores, and `arguments`, to one value for each image.
+            *arguments: Tensors with one entry for each image, such as the labels.
+
+        Returns:
+            The scores, and the gradient of each image's loss with respect to that image.
+
+        Raises:
+            InputError: The scores are not connected to the images.
+        """
+        parts = self.runner.in_batches(partial(self._gradient, loss), [x, *arguments], self.copies)
         return parts[0] if len(parts) == 1 else (torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]))
 
     def _gradient(self, loss: Loss, x: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor]:
-        leaf = x.detach().requires_grad_()
-        before = self.passes.forward
+        leaf, before = x.detach().requires_grad_(), self.runner.passes.forward
         scores = self._run_padded(leaf)
         if not scores.requires_grad:
             raise NoGradientError
         (gradient,) = torch.autograd.grad(loss(scores, *arguments).sum(), leaf, allow_unused=True)
         if gradient is None:
             raise NoGradientError
-        self.passes.backward += self.passes.forward - before
+        self.runner.passes += Passes(backward=self.runner.passes.forward - before)
         return scores.detach(), gradient.contiguous()

@@ -20,6 +20,9 @@ def stored_threat(norm: str, radius: float) -> Threat:
 
     Returns:
         The threat. A file never leads to code, so for a user's own kind this is a stand-in that can only be shown.
+
+    Raises:
+        InputError: The radius is not valid, or the stand-in is used to attack.
     """
     if norm in NORMS:
         return NORMS[norm](radius)

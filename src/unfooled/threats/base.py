@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unfooled.errors import InputError, require_size
-from unfooled.threats.geometry import Size, channel_signs, per_image, uniform_noise
+from unfooled.threats.geometry import Size, channel_signs, per_image, uniform_noise, unit
 
 Window = tuple[slice, ...]  # an index of a batch of images
 
@@ -33,7 +33,16 @@ class Query:
     generator: torch.Generator
 
     def square(self, like: Tensor, which: int = 0, *, odd: bool = False) -> Window:
-        """The first or second square in images like `like`. An `odd` one has a middle pixel, and a side from 3 up."""
+        """Place a square.
+
+        Args:
+            like: A batch of images.
+            which: 0 for the first square, or 1 for the second.
+            odd: Give it a middle pixel, and a side of at least 3.
+
+        Returns:
+            The slices that cut the square out of each image.
+        """
         height, width = like.shape[2:]
         side = max(round(math.sqrt(self.area * height * width)), 3 if odd else 1)
         side, (down, across) = min(side | odd, height, width), self.places[2 * which : 2 * which + 2]
@@ -155,6 +164,25 @@ class Threat(ABC):
         """
         return self.with_radius(min(self.eps * factor, self.largest_radius))
 
+    def for_images(self, count: int, like: Tensor) -> Self:
+        """Prepare the threat for an attack.
+
+        Args:
+            count: The number of images.
+            like: A tensor on the device, and of the type, that the attack works in.
+
+        Returns:
+            The threat, with any radii for single images on that device.
+
+        Raises:
+            InputError: There are not as many radii as images.
+        """
+        if not isinstance(self.radius, Tensor):
+            return self
+        if len(self.radius) != count:
+            raise InputError(f"There are {count} images but {len(self.radius)} radii.")
+        return self.with_radius(self.radius.to(like))
+
     def select(self, index: Tensor | slice) -> Self:
         """Keep what the threat has for some of its images.
 
@@ -228,6 +256,20 @@ class Threat(ABC):
         """
         return self.project(self.step(x, gradient, size), origin)
 
+    def minimum_norm_ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor) -> Tensor:
+        """Take FMN's projected step, which by default follows the gradient itself in every norm.
+
+        Args:
+            x: The present images.
+            gradient: The gradient of the loss at `x`.
+            size: The step's L2 length or, if the threat is `sparse`, its size by `measure`.
+            origin: The clean images.
+
+        Returns:
+            The next allowed images.
+        """
+        return self.project(torch.addcmul(x, unit(gradient), per_image(size, x)).clamp_(0, 1), origin)
+
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Draw a random start.
 
@@ -299,7 +341,17 @@ class Threat(ABC):
 
 
 def require_threat(threat: object) -> Threat:
-    """`threat`, if it is one."""
+    """Check that a value is a threat.
+
+    Args:
+        threat: What a caller gave.
+
+    Returns:
+        That threat.
+
+    Raises:
+        InputError: It is something else, such as a bare radius.
+    """
     if not isinstance(threat, Threat):
         raise InputError(f"The threat must be a value such as uf.Linf(8 / 255) or uf.L2(0.5), not {threat!r}.")
     return threat

@@ -64,3 +64,8 @@ def uniform_noise(like: Tensor, generator: torch.Generator | None = None) -> Ten
 def channel_signs(like: Tensor, height: int, width: int, generator: torch.Generator) -> Tensor:
     """A grid of random signs for each channel of each image."""
     return like.new_empty(*like.shape[:2], height, width).random_(2, generator=generator).mul_(2).sub_(1)
+
+
+def where(mask: Tensor) -> Tensor:
+    """The indices at which a mask with one entry for each image is true."""
+    return mask.nonzero()[:, 0]

@@ -65,6 +65,11 @@ class L1(Threat):
         spread = (l1_norm((x - origin).sign_()) / 1.5).clamp(widest * math.exp(-10 * done), widest).clamp_min(1)
         return self.project(self.step(x, gradient, size, spread), origin)
 
+    def minimum_norm_ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor) -> Tensor:
+        """A dense step would be almost wholly projected away."""
+        spread = (l1_norm((x - origin).sign_()) / 1.5).clamp_(1, 64)
+        return self.project(self.step(x, gradient, size, spread), origin)
+
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         noise = uniform_noise(origin, generator).pow_(31)  # few pixels, as in the examples that succeed
         noise.div_(per_image(l1_norm(noise).clamp_min(TINY), noise))

@@ -1,7 +1,7 @@
 """Every check that an audit can run: its name, the finding that its failure raises, and its outcome in words."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import Any
 
 from unfooled.evaluation.report import Check
@@ -15,6 +15,48 @@ class Remedy(Enum):
     NONE = auto()
 
 
+class Topic(Enum):
+    """What a failed check casts doubt on, where the diagnosis or the findings treat several checks alike."""
+
+    SCORES = auto()  # they are no plain logits
+    MISSING_GRADIENT = auto()
+    FALSE_GRADIENT = auto()
+    SURROGATE = auto()
+    OTHER = auto()
+
+
+class Reason(StrEnum):
+    """Parts of messages that vary. They are format strings too."""
+
+    NONE = ""
+    RUNS_DIFFER = "two runs gave different scores on {varying} of {count} images"
+    DRAWS_NUMBERS = "it draws random numbers each time it runs"
+    EXAMPLES_DIFFER = "its examples scored differently when they were run again"
+    ONE_ANSWER = "the model gives one answer to them all"
+    GUESSING = "guessing would get {chance:.0%}"
+    ONE_HOT = ", and all are 0 or 1, so they show decisions alone"
+    ERROR = "{error}"
+    AFTER_ERROR = " ({error})"
+    NO_GRADIENT = "it has no gradient"
+    REAL_SCORES = "the model's scores"
+    OWN_SCORES = "its own scores"
+    JUMPS = "they jump where no gradient can follow"
+    COARSE = "they are too coarse to test, since they changed along only {response:.0%} of the directions"
+    UNCERTAIN = "the cosine, {value:.2f} ± {error:.2f}, is too uncertain"
+    LOW_COSINE = "the cosine is {value:.2f} ± {error:.2f}, where {needed} is needed"
+    NO_SURVIVORS = "No image survived, so the figure can't be too high."
+    ALL_CHECKED = (
+        "A further {passes:,.0f} passes an image, from every family of attack, broke none of the {survivors:,} "
+        "survivors."
+    )
+    CLEAN_SAMPLE = (
+        "A further {passes:,.0f} passes an image, from every family of attack, broke none of a random {sampled:,} of "
+        "{survivors:,} survivors. With 95% confidence, the same effort on all of them would lower the figure by at "
+        "most {points:.1f} points."
+    )
+    MORE_EFFORT = " Run it again with more effort."
+
+
 @dataclass(frozen=True)
 class CheckType:
     """`passed` and `failed` are format strings, given the check's `value` and its other facts."""
@@ -23,6 +65,7 @@ class CheckType:
     remedy: Remedy
     passed: str
     failed: str
+    topic: Topic = Topic.OTHER
 
 
 CHECKS = {
@@ -67,42 +110,49 @@ CHECKS = {
         Remedy.SURROGATE,
         "The scores are not probabilities.",
         "The model returns probabilities, not logits: they add up to 1{one_hot}.",
+        Topic.SCORES,
     ),
     "graded-scores": CheckType(
         "saturated",
         Remedy.SURROGATE,
         "The scores show more than the decision: they took {value:.0f} values.",
         "The scores take {value:.0f} values: they show decisions alone.",
+        Topic.SCORES,
     ),
     "unsaturated": CheckType(
         "saturated",
         Remedy.SURROGATE,
         "Softmax does not saturate: the top class's median margin is {value:.3g}.",
         "The logits are so large that softmax saturates: the top class's median margin is {value:.3g}.",
+        Topic.SCORES,
     ),
     "gradient-exists": CheckType(
         "no-gradient",
         Remedy.SURROGATE,
         "A gradient reaches the image.",
         "No gradient reaches the image{reason}.",
+        Topic.MISSING_GRADIENT,
     ),
     "gradient-finite": CheckType(
         "nan-gradient",
         Remedy.SURROGATE,
         "The gradient holds no NaN or infinity.",
         "The gradient holds NaN or infinity on {value:.0%} of the images tried.",
+        Topic.MISSING_GRADIENT,
     ),
     "gradient-nonzero": CheckType(
         "zero-gradient",
         Remedy.SURROGATE,
         "The gradient is zero on {value:.0%} of the images tried.",
         "The gradient is zero on {value:.0%} of the images tried.",
+        Topic.MISSING_GRADIENT,
     ),
     "finite-differences": CheckType(
         "false-gradient",
         Remedy.SURROGATE,
         "The gradient agrees with finite differences, to within {value:.1%} at the median.",
         "The gradient disagrees with finite differences, by {value:.0%} at the median.",
+        Topic.FALSE_GRADIENT,
     ),
     "traced-gradient": CheckType(
         "false-gradient",
@@ -110,6 +160,7 @@ CHECKS = {
         "Tracing the model found no better gradient than its own.",
         "The gradient is not the one that matters: its mean cosine with the gradient found by tracing the model is "
         "{value:.2f}.",
+        Topic.FALSE_GRADIENT,
     ),
     "no-hard-decision": CheckType(
         "hard-decision",
@@ -129,12 +180,14 @@ CHECKS = {
         Remedy.SURROGATE,
         "The decisions of {view} match the model's on both sides of its boundary.",
         "The decisions of {view} match the model's on only {value:.0%} of the paths across its boundary.",
+        Topic.SURROGATE,
     ),
     "fidelity": CheckType(
         "unfaithful-surrogate",
         Remedy.SURROGATE,
         "The gradient of {view} predicts how {scores} change: the cosine is {value:.2f} ± {error:.2f}.",
         "The gradient of {view} was not shown to predict how {scores} change: {shortfall}.",
+        Topic.SURROGATE,
     ),
     "usable-view": CheckType(
         "unusable-view",
@@ -187,4 +240,6 @@ CHECKS = {
 def check(name: str, passed: bool, value: float, view: str | None = None, /, **facts: Any) -> Check:
     """The outcome of the check `name`. `facts` fill in its message."""
     text = CHECKS[name].passed if passed else CHECKS[name].failed
-    return Check(name=name, passed=passed, value=value, view=view, message=text.format(value=value, view=view, **facts))
+    facts |= {"value": value, "view": view}
+    reasons = {key: fact.format(**facts) for key, fact in facts.items() if isinstance(fact, Reason)}
+    return Check(name=name, passed=passed, value=value, view=view, message=text.format(**facts | reasons))

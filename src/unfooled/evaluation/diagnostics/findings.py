@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy
+from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, Topic
 from unfooled.evaluation.report import Check, Finding
-
-OF_SURROGATES = ("fidelity", "same-boundary")
 
 
 def findings_from(
@@ -22,13 +20,15 @@ def findings_from(
     tested = [each for each in checks if each.name == "fidelity" and each.view in views]
     enough = any(each.passed for each in tested) or not survivors
     findings: dict[str, Finding] = {}
+    gradient_found_wrong = False
     for each in checks:
         kind, message = CHECKS[each.name], each.message
-        if each.passed or each.name in OF_SURROGATES or kind.code in findings:
+        if each.passed or kind.topic is Topic.SURROGATE or kind.code in findings:
             continue
-        if kind.code.endswith("gradient"):
-            if any(code.endswith("gradient") for code in findings):  # the first already says that it is of no use
+        if kind.topic in (Topic.MISSING_GRADIENT, Topic.FALSE_GRADIENT):
+            if gradient_found_wrong:  # the first such finding already says that it is of no use
                 continue
+            gradient_found_wrong = True
             message += f" The cause: {'; '.join(causes)}." if causes else ""
         if kind.remedy is Remedy.SURROGATE:
             message += " " + _remedy(views, enough)

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from unfooled.gradients import losses
+from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.prediction import live_classes, magnitude
 from unfooled.runtime.seeding import seeded
-from unfooled.runtime.view import View
+from unfooled.runtime.view import NoGradientError, View
 from unfooled.threats.geometry import l1_norm, unit
 
+Points = tuple[Tensor, Tensor, Tensor]  # images, their classes, and a target class for each
 SMALL_STEP = 1e-3  # per pixel, for finite differences
 
 
@@ -60,6 +62,15 @@ def uses_half_precision(view: View, images: Tensor) -> bool:
     return watch.seen
 
 
+def has_independent_draws(view: View, image: Tensor) -> bool:
+    """Whether copies of `image` in one batch vary as much as they do between runs, by an analysis of variance.
+
+    A model that draws anything once for a whole batch fails.
+    """
+    scores = torch.stack([view.scores(image.expand(16, *image.shape)) for _ in range(16)]).nan_to_num(0, 0, 0)
+    return bool(16 * scores.mean(1).var(0).sum() < 2 * scores.var(1).mean(0).sum())
+
+
 def seeded_scores(view: View, x: Tensor, seed: int = 0) -> Tensor:
     """The scores with a random model's draws fixed, so that two nearby batches can be compared."""
     with seeded(seed, x.device):
@@ -68,22 +79,22 @@ def seeded_scores(view: View, x: Tensor, seed: int = 0) -> Tensor:
 
 @dataclass(frozen=True)
 class GradientProbe:
-    """A view's gradient of the target classes' margins, at some points. `failure` says why, if there is none."""
+    """A view's gradient of the target classes' margins, at some points. If there is none, `error` may say why."""
 
     gradient: Tensor | None
     scores: Tensor | None = None
-    failure: str = ""
+    error: str = ""
 
     @classmethod
-    def of(cls, view: View, x: Tensor, classes: Tensor, targets: Tensor, seed: int = 0) -> "GradientProbe":
-        try:
-            with seeded(seed, x.device):
-                scores, gradient = view.gradient(x, losses.targeted_loss, classes, targets)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a view is a guess, and the model's own backward pass may fail in any way
-            return cls(None, failure=str(error).splitlines()[0] if str(error) else type(error).__name__)
-        return cls(gradient, scores)
+    def of(cls, view: View, points: Points, seed: int = 0) -> "GradientProbe":
+        # A view is a guess, and the model's own backward pass may fail in any way.
+        with model_may_fail() as failures, seeded(seed, points[0].device):
+            scores, gradient = view.gradient(points[0], losses.targeted_loss, *points[1:])
+            return cls(gradient, scores)
+        (error,) = failures
+        return cls(
+            None, error="" if isinstance(error, NoGradientError) else f"{error}\n{error!r}".strip().split("\n")[0]
+        )
 
     @property
     def not_finite(self) -> float:

@@ -3,16 +3,17 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy import special
 from torch import Tensor, nn
 
-from unfooled.evaluation.diagnostics.checks import check
+from unfooled.evaluation.diagnostics.checks import Reason, check
 from unfooled.evaluation.report import Check
 from unfooled.evaluation.statistics import paired_test
 from unfooled.models import Architecture, Prepared
+from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.view import View
 
 FEWEST_WRONG, SCREENED = 8, 24  # misclassified images that conventions are tried on first
@@ -82,8 +83,8 @@ def _check_accuracy(answers: Tensor, labels: Tensor, classes: int) -> Check:
     lucky = not right or special.bdtrc(right - 1, count, min(1.25 * chance, 1)) > 0.01
     poor = lucky and special.bdtr(right, count, (1 + chance) / 2) < 0.001
     constant = len(answers.unique()) == 1 and len(labels.unique()) > 1 and count - right >= 4
-    evidence = "the model gives one answer to them all" if constant else f"guessing would get {chance:.0%}"
-    return check("clean-accuracy", not (poor or constant), right / count, count=count, evidence=evidence)
+    evidence = Reason.ONE_ANSWER if constant else Reason.GUESSING
+    return check("clean-accuracy", not (poor or constant), right / count, count=count, evidence=evidence, chance=chance)
 
 
 def _check_conventions(model: nn.Module, real: View, images: Tensor, labels: Tensor, right: Tensor) -> list[Check]:
@@ -98,7 +99,8 @@ def _check_conventions(model: nn.Module, real: View, images: Tensor, labels: Ten
     for each in CONVENTIONS:
         if images.shape[1] != 3 and (each.bgr or len(each.mean) == 3):
             continue
-        view = real.showing(prepared := Prepared(net, each.mean, each.std, bgr=each.bgr))
+        prepared = Prepared(net, each.mean, each.std, bgr=each.bgr)
+        view = replace(real, model=prepared)
         prepared.normalize.to(images.device)  # and not the network, which is the caller's
         if _right(view, images[wrong], labels[wrong]).float().mean() < 0.25:
             continue
@@ -112,10 +114,6 @@ def _check_conventions(model: nn.Module, real: View, images: Tensor, labels: Ten
 
 
 def _right(view: View, images: Tensor, labels: Tensor) -> Tensor:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return view.scores(images).argmax(1) == labels
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # the model refuses values outside [0, 1], in any way, so it does not expect them
-        return torch.zeros_like(labels, dtype=torch.bool)
+    with model_may_fail(), warnings.catch_warnings(action="ignore"):
+        return view.scores(images).argmax(1) == labels
+    return torch.zeros_like(labels, dtype=torch.bool)  # it refuses values outside [0, 1], so it does not expect them

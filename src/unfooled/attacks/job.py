@@ -1,0 +1,68 @@
+"""What an attack is given to work with."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unfooled.attacks.judge import Judge
+from unfooled.runtime.prediction import magnitude
+from unfooled.runtime.view import View
+from unfooled.threats.geometry import where
+
+
+@dataclass
+class Job:
+    """One shard of images under attack.
+
+    Attributes:
+        judge: Holds the images, the threat and the verdicts.
+        view: Gives scores and gradients.
+        generator: The source of the attack's randomness.
+        slack: How far past the decision boundary a search aims, so that rounding at another batch size can't undo an
+            adversarial example. It is set from the first scores.
+        confidence: How much further the attacker wants to be.
+        deadline: When to stop, on the clock of `time.monotonic`.
+    """
+
+    judge: Judge
+    view: View
+    generator: torch.Generator
+    slack: float | None = None
+    confidence: float = 0.0
+    deadline: float = math.inf
+
+    @property
+    def expired(self) -> bool:
+        """Whether the deadline has passed."""
+        return time.monotonic() > self.deadline
+
+    def margin(self, scores: Tensor, classes: Tensor) -> Tensor:
+        """Measure how far a search still has to go.
+
+        Args:
+            scores: The view's scores.
+            classes: The images' classes.
+
+        Returns:
+            The goal's margin, plus `slack` and `confidence`.
+        """
+        if self.slack is None:
+            self.slack = self.view.info.rounding * float(magnitude(scores).median())
+        return self.judge.goal.margin(scores, classes).add_(self.slack + self.confidence)
+
+    def judge_clean(self) -> Tensor:
+        """Let the judge see the images that may be broken as they are.
+
+        Returns:
+            The indices of the images that are left to attack.
+        """
+        judge = self.judge
+        if self.view.exact:
+            margin = self.margin(self.view.scores(judge.images), judge.classes)
+            judge.offer_clean(where(margin <= 2 * (self.slack or 0)))
+        else:
+            judge.offer_clean(judge.indices)
+        return judge.survivors

@@ -1,0 +1,135 @@
+"""Building the view that a `Surrogate` describes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.errors import InputError
+from unfooled.evaluation.diagnostics.plan import Source, Surrogate
+from unfooled.gradients.adaptive import averaged
+from unfooled.gradients.replay import replayed
+from unfooled.gradients.soft_activations import softened
+from unfooled.gradients.stand_ins import with_gradient_of
+from unfooled.gradients.tracing import Traced
+from unfooled.runtime.devices import without_tf32
+from unfooled.runtime.failures import model_may_fail
+from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.seeding import seeded
+from unfooled.runtime.view import Classifier, View
+from unfooled.threats import Linf, Threat
+
+PROBED = 16  # images that probes and fitting use
+
+
+@dataclass(frozen=True)
+class ViewBuilder:
+    """The same surrogate and `images` always give the same view, in any process.
+
+    `fast` is the optimised copy of `real`, and an averaged view takes so many `draws`.
+    """
+
+    model: nn.Module
+    real: View
+    fast: View
+    images: Tensor
+    threat: Threat
+    draws: int
+
+    def plain(self, surrogate: Surrogate) -> View:
+        """The view with its true gradient."""
+        return replace(self.real, model=self._function(surrogate), exact=surrogate.exact)
+
+    def for_attacks(self, surrogate: Surrogate, plain: View | None = None) -> View:
+        """The view, averaged over draws if need be, and with soft activations. `plain` saves building it again."""
+        view = plain or self.plain(surrogate)
+        view = replace(view, exact=view.exact and not view.info.random)
+        if surrogate.averaged:
+            mean = partial(averaged, view.model, self.draws, stacked=view.info.independent_draws)
+            view = replace(view, model=mean, copies=self.draws)
+        with seeded(0, self.images.device), without_tf32(self.images.device):
+            return softened(view, self.images, self._generator())
+
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.images.device).manual_seed(1)
+
+    def _function(self, surrogate: Surrogate) -> Classifier:
+        parts = [self.model.get_submodule(path) for path in surrogate.paths]
+        match surrogate.source:
+            case Source.OWN:
+                return partial(replayed, self.model) if surrogate.traced else self.fast.model
+            case Source.OFFERED:
+                view = offered_by(parts[0])[surrogate.key]
+                return view if parts[0] is self.model else partial(_in_place_of, self.model, parts[0], view)
+            case Source.TRACED | Source.EARLIER:
+                return self._traced(surrogate)
+            case Source.PARTS:
+                return parts[0] if len(parts) == 1 else partial(_mean_scores, parts)
+            case Source.LOGARITHM:
+                return partial(_logarithm, self._traced(surrogate) if surrogate.traced else self.fast.model)
+            case Source.NEARBY:
+                return partial(_jittered, self.model, self.threat)
+
+    def _traced(self, surrogate: Surrogate) -> Traced:
+        """Its first pass fits the tracer's stand-ins, which need some change in every direction."""
+        traced = Traced(self.model, taps=surrogate.taps, mend=surrogate.mend)
+        x = Linf(0.08).sample(self.images[:PROBED], self._generator())
+        with model_may_fail(), seeded(0, x.device), without_tf32(x.device):
+            replace(self.real, model=traced).gradient(x, lambda scores: scores[:, 0])
+        return traced
+
+
+def offered_by(module: nn.Module) -> dict[str, Classifier]:
+    """The views from the `attack_views()` of `module`, if it has that method."""
+    views = method() if callable(method := getattr(module, "attack_views", None)) else {}
+    if not hasattr(views, "items"):
+        raise InputError(f"attack_views() must return a dict from names to views, not {type(views).__name__}.")
+    return {str(key): view for key, view in views.items()}
+
+
+def _in_place_of(model: nn.Module, part: nn.Module, view: Classifier, x: Tensor) -> Any:
+    """Run `model` with `view` standing in for its `part`. The view may itself call the part."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        try:
+            return view(*args, **kwargs)
+        finally:
+            vars(part)["forward"] = stand_in
+
+    def restore() -> None:
+        del vars(part)["forward"]
+        vars(part).update(own)
+
+    own = {name: value for name, value in vars(part).items() if name == "forward"}
+    vars(part)["forward"] = stand_in
+    try:
+        return model(x)
+    finally:
+        restore()
+
+
+def _mean_scores(models: Sequence[Classifier], x: Tensor) -> Tensor:
+    return torch.stack([scores_of(model(x.clone()), len(x)) for model in models]).mean(0)
+
+
+def _logarithm(model: Classifier, x: Tensor) -> Tensor:
+    scores = scores_of(model(x), len(x))
+    return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+
+
+def _jittered(model: Classifier, threat: Threat, x: Tensor) -> Tensor:
+    """The model's own scores, with the mean gradient of some points nearby: that averages out rapid ripples."""
+    if not x.requires_grad:
+        return model(x)
+    nearby = partial(_shaken, model, threat.scaled(0.5))
+    with torch.no_grad():
+        scores = scores_of(model(x.clone()), len(x))
+    return with_gradient_of(scores, averaged(nearby, 6, x))
+
+
+def _shaken(model: Classifier, threat: Threat, x: Tensor) -> Any:
+    return model(with_gradient_of(threat.sample(x.detach()), x))

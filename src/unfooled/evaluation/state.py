@@ -1,0 +1,93 @@
+"""What the stages of an audit share, and what a stage is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from unfooled.attacks.job import Job
+from unfooled.attacks.judge import Judge
+from unfooled.evaluation.diagnostics.plan import Plan, Source, Surrogate
+from unfooled.evaluation.sampling import SelfCheckResult
+from unfooled.evaluation.schedule import Schedule
+from unfooled.evaluation.scheduler import Scheduler
+from unfooled.evaluation.stage_log import StageLog
+from unfooled.runtime.view import View
+from unfooled.threats.geometry import where
+
+
+@dataclass
+class AuditState:
+    """The state of one shard of images at one radius. Every tensor has an entry for each of its images.
+
+    Attributes:
+        job: Has the `judge`, with each image's status, margin and best example; a `view` of the model itself; and the
+            `generator` to draw from.
+        clean_margins: The margins before any attack.
+        plan: What the diagnosis found out about the model.
+        views: The view for each of the plan's surrogates.
+        schedule: How much to spend.
+        log: The passes and successes of the stages so far.
+        schedulers: The gradient attacks' progress through each view, for later stages to go on from.
+        self_check: The self-check's outcome, once it has run.
+    """
+
+    job: Job
+    clean_margins: Tensor
+    plan: Plan
+    views: Mapping[Surrogate, View]
+    schedule: Schedule
+    log: StageLog
+    schedulers: list[Scheduler] = field(default_factory=list)
+    self_check: SelfCheckResult | None = None
+
+    @property
+    def judge(self) -> Judge:
+        """The job's judge."""
+        return self.job.judge
+
+    def scheduler(self, surrogate: Surrogate) -> Scheduler:
+        """Prepare the gradient attacks through one view.
+
+        Args:
+            surrogate: One of the plan's.
+
+        Returns:
+            A scheduler that has not attacked yet.
+        """
+        suffix = "" if surrogate.source is Source.OWN else f", through {surrogate.name}"
+        return Scheduler(replace(self.job, view=self.views[surrogate]), self.schedule, self.log, suffix)
+
+    def nearly_broken(self, share: float) -> Tensor:
+        """Find the surviving images that are closest to breaking.
+
+        Args:
+            share: The most that they may have left of their clean margin.
+
+        Returns:
+            Their indices, the smallest margin first.
+        """
+        index = where(~self.judge.broken & (self.judge.cost < share * self.clean_margins))
+        return index[self.judge.cost[index].argsort(stable=True)]
+
+
+class Stage(ABC):
+    """One step of an audit. A subclass defines `run`, and may set `name`.
+
+    Attributes:
+        name: What the report calls the stage. By default it is the class's name.
+    """
+
+    name: str
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    @abstractmethod
+    def run(self, state: AuditState) -> None:
+        """Attack the images that have survived so far.
+
+        Args:
+            state: The shard's state. Offer what is found to `state.judge`, which alone decides what is broken.
+        """

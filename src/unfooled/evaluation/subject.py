@@ -1,0 +1,86 @@
+"""What is being audited: a model and its labelled images."""
+
+from dataclasses import replace
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from unfooled.attacks.base import shard_size
+from unfooled.attacks.judge import Judge
+from unfooled.data.splits import spaced
+from unfooled.evaluation.diagnostics import probes
+from unfooled.runtime.devices import place, without_tf32
+from unfooled.runtime.inputs import require_classes
+from unfooled.runtime.model_info import HALF_ROUNDING, ModelInfo
+from unfooled.runtime.optimizing import optimized
+from unfooled.runtime.prediction import magnitude
+from unfooled.runtime.records import digest
+from unfooled.runtime.runner import Runner
+from unfooled.runtime.seeding import derive_seed, seeded
+from unfooled.runtime.storage import Pixels, as_floats, pieces
+from unfooled.runtime.view import View
+from unfooled.threats import L2, Threat
+
+
+class Subject:
+    """The model, as its `real` view and a `fast` copy, and the `images`, which may be on disk.
+
+    `sample` is an image on the device, and of the type, that the work is done in.
+    """
+
+    def __init__(self, model: nn.Module, images: Pixels, labels: Tensor, batch_size: int | None) -> None:
+        self.model, self.images, self.labels, self.sample = model, images, labels, place(images[:1], model)
+        self.real, self.device = View.of(model, self.sample, batch_size), self.sample.device
+        with seeded(0, self.device):
+            classes = self.real.scores(place(images[:2], model)).shape[1]
+            self.fast = optimized(self.real, self.sample, resize=batch_size is None)
+        require_classes(labels, classes)
+        self.shard_size = min(2 * shard_size(self.sample), 1000)  # whatever the number of processes
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, rows: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """Some images and their labels, on the device."""
+        return as_floats(self.images[rows]).to(self.sample), self.labels[rows].to(self.device)
+
+    def spread(self, count: int) -> Tensor:
+        """The indices of at most `count` images from all over the data, which is often sorted by class."""
+        return torch.tensor(spaced(count, len(self)))
+
+    def described_by(self, info: ModelInfo) -> tuple[View, View]:
+        """The real and the fast view, with what the diagnosis has found out."""
+        return replace(self.real, info=info), replace(self.fast, info=info)
+
+    def data_digest(self) -> str:
+        return digest(chain(map(as_floats, pieces(self.images)), [self.labels]))
+
+    def fingerprint(self, threat: Threat) -> Tensor:
+        """The scores of a few images: clean, within the threat, and with much noise. Zeros, if no seed can fix them."""
+        x, _ = self.read(self.spread(4))
+        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)  # the same on any device
+        points = torch.cat([x, threat.project(noise, x), torch.lerp(x, noise, 0.3), noise.round()])
+        view = replace(self.real, runner=Runner(min(self.real.batch_size, 4)))
+        with without_tf32(self.device):
+            first, second = (probes.seeded_scores(view, points).nan_to_num(0, 0, 0) for _ in range(2))
+        return torch.zeros_like(first) if probes.differ(first, second).any() else first
+
+    def confirms(self, examples: Pixels, right: Tensor, draws: int, start: int = 0) -> bool:
+        """Whether the model still gets stored `examples` as `right` as they say: exactly, or within its noise.
+
+        They are those of the images from `start` on, and were scored on so many `draws`.
+        """
+        verdicts, labels = [], self.labels[start : start + len(right)].to(self.device)
+        with seeded(derive_seed("stored"), self.device):
+            for first in range(0, len(right), self.shard_size):
+                rows = slice(first, first + self.shard_size)
+                judge = Judge(self.real, examples[rows].to(self.sample), labels[rows], L2())
+                verdicts.append(judge.verdict(judge.images, judge.classes, min(draws, 8)))
+            half = probes.uses_half_precision(self.real, judge.images[:1])
+            size = float(magnitude(self.real.scores(judge.images[:16])).median())
+        fooled, margins, _ = (torch.cat(column).cpu() for column in zip(*verdicts, strict=True))
+        changes, rounding = 1 - fooled - right, HALF_ROUNDING if half else self.real.info.rounding
+        if draws > 1:
+            return abs(float(changes.mean())) <= 4 * (0.25 * (1 / 8 + 1 / draws) / len(right)) ** 0.5
+        return not ((changes != 0) & (margins.abs() >= rounding * size)).any()
