@@ -1,7 +1,7 @@
 """Set up a virtual environment beside this file, if it is not there yet, and run something in it.
 
 python run.py demo     or any other unfooled command
-python run.py test     the tests; further arguments go to pytest
+python run.py test     the tests, on up to four cores; further arguments go to pytest
 """
 
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+WORKERS = "-n", str(min(os.cpu_count() or 1, 4)), "--dist", "worksteal"
 
 
 def set_up(extras: str) -> None:
@@ -30,6 +31,7 @@ def set_up(extras: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["test"]:
         set_up("[dev]")
-        sys.exit(subprocess.call([PYTHON, "-m", "pytest", *sys.argv[2:]], cwd=ROOT))
+        one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}  # for each worker, since they share the cores
+        sys.exit(subprocess.call([PYTHON, "-m", "pytest", *WORKERS, *sys.argv[2:]], cwd=ROOT, env=one_thread))
     set_up("")
     sys.exit(subprocess.call([PYTHON, "-m", "unfooled", *sys.argv[1:]]))

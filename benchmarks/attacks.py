@@ -35,7 +35,11 @@ RADII = {
 
 def threats(name: str, model: str) -> Iterator[uf.Threat]:
     attack = OURS[name]
-    return (kind(None if attack.smallest else RADII[model][kind.norm]) for kind in attack.norms)
+    return (
+        kind(None if attack.smallest else RADII[model][kind.norm])
+        for kind in (uf.Linf, uf.L2, uf.L1)
+        if issubclass(kind, attack.norms)
+    )
 
 
 def run_rival(rival: Rival, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, int]:

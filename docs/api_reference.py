@@ -35,15 +35,14 @@ def signature_of(value):
 
 
 def members(kind):
-    """A class's own public methods and properties. An override with no docstring is described in the base class."""
+    """A class's own public methods and properties. An override that lists no parameters is described in the base class."""
     for name, member in vars(kind).items():
         member = getattr(kind, name) if isinstance(member, classmethod | staticmethod) else member
         shown = inspect.isroutine(member) or isinstance(member, property | cached_property)
         overrides = any(hasattr(base, name) for base in kind.__bases__)
         private = name.startswith("_") and name != "__call__"
-        if shown and not private and not (overrides and not re.search(r"(Args|Returns):", member.__doc__ or "")):
-            if not name.startswith("model_") or not issubclass(kind, BaseModel):
-                yield name, member
+        if shown and not private and (not overrides or re.search(r"(Args|Returns):", member.__doc__ or "")):
+            yield name, member
 
 
 def public_objects():

@@ -11,8 +11,10 @@ from unfooled.attacks import ATTACKS, Boundary, DeepFool, Square
 
 RADII = {uf.Linf: 0.012, uf.L2: 0.13, uf.L1: 0.5}
 STEPS = {"square": 150, "boundary": 100, "carlini-wagner": 20, "apgd": 20, "fmn": 30}
-CASES = [(name, kind(RADII[kind])) for name, attack in ATTACKS.items() for kind in attack.norms]
-CASES += [(name, kind()) for name, attack in ATTACKS.items() if attack.smallest for kind in attack.norms]
+CASES = [
+    (name, kind(RADII[kind])) for name, attack in ATTACKS.items() for kind in RADII if issubclass(kind, attack.norms)
+]
+CASES += [(name, threat.with_radius(None)) for name, threat in CASES if ATTACKS[name].smallest]
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]!r}")
