@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 from unfooled.errors import InputError, choose
 from unfooled.feedback.layers import CONVERTED, FeedbackLayer
-from unfooled.feedback.rules import LAYERWISE, RULES, Line, direct_matrix
+from unfooled.feedback.rules import LAYERWISE, RULES, OutputError, direct_matrix
 from unfooled.runtime.seeding import derive_seed
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -31,32 +33,23 @@ def convert(net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = N
             raise InputError(f"{type(module).__name__} can't learn by {rule}: {reason}. Use another rule.")
     if present := rule_of(net):
         raise InputError(f"This network already has the feedback rule {present!r}.")
-    weighted: dict[str, Any] = {
-        name: module
-        for name, module in net.named_modules()
-        if any(True for _ in module.parameters(recurse=False)) and not isinstance(module, UNITWISE)
-    }
-    if others := [
-        f"{name or 'the network itself'} ({type(m).__name__})"
-        for name, m in weighted.items()
-        if type(m) not in CONVERTED
-    ]:
+    modules = {name: module for name, module in net.named_modules() if not isinstance(module, UNITWISE)}
+    weighted: dict[str, Any] = {name: module for name, module in modules.items() if list(module.parameters(False))}
+    unsupported = {name or "the network itself": type(m) for name, m in weighted.items() if type(m) not in CONVERTED}
+    if others := [f"{name} ({kind.__name__})" for name, kind in unsupported.items()]:
         raise InputError(f"Only plain Linear and Conv layers can be converted. These are not: {', '.join(others)}.")
     if not weighted:
         raise InputError("The network has no Linear or Conv layer to convert.")
     if output is not None and rule != "dfa":
         raise InputError("Only the rule dfa has an output layer to name.")
     last = choose("output layer", list(weighted)[-1] if output is None else output, weighted)
-    generator, line = torch.Generator().manual_seed(derive_seed("feedback", seed)), Line()
+    generator = torch.Generator().manual_seed(derive_seed("feedback", seed))
+    shared = SimpleNamespace(output_error=OutputError())
+    draw = partial(direct_matrix, len(last.weight)) if rule == "dfa" else LAYERWISE[rule].draw
     for layer in weighted.values():
-        fixed = (
-            direct_matrix(layer, len(last.weight), generator)
-            if rule == "dfa"
-            else LAYERWISE[rule].draw(layer, generator)
-        )
         layer.__class__ = CONVERTED[type(layer)]
-        layer.rule, layer.line, layer.is_output = rule, line, rule == "dfa" and layer is last
-        layer.register_buffer("feedback", fixed.to(layer.weight))
+        layer.rule, layer.shared, layer.is_output = rule, shared, rule == "dfa" and layer is last
+        layer.register_buffer("feedback", draw(layer, generator).to(layer.weight))
     return net
 
 

@@ -15,7 +15,6 @@ from unfooled.runtime.inputs import as_labelled, require_classes
 from unfooled.runtime.modes import borrowed
 from unfooled.runtime.prediction import run
 from unfooled.runtime.seeding import seeded
-from unfooled.threats.geometry import unit
 
 BATCH = 256
 
@@ -35,25 +34,23 @@ def alignment(net: nn.Module, images: Any, labels: Any = None) -> Alignment:
     """Compare the two gradients of the cross-entropy on these images, in eval mode."""
     learning = {name: layer.weight for name, layer in layers(net).items() if layer.weight.requires_grad}
     false, true = ({name: torch.zeros_like(weight) for name, weight in learning.items()} for _ in range(2))
-    agreeing, signed = 0, 0
+    agreeing, nonzero = 0, 0
     with torch.inference_mode(False), borrowed(net):
         x, y = as_labelled(images, labels)
         for batch, classes in zip(x.split(BATCH), y.split(BATCH), strict=True):
-            batch, pixels = place(batch, net).requires_grad_(), []
+            batch, signs = place(batch, net).requires_grad_(), []
             for context, sums in (false_gradients(net), false), (nullcontext(), true):
                 with context, seeded(0, batch.device):  # a random network makes the same draws both times
                     scores = run(net, batch, precision_of(net))
                     require_classes(classes, scores.shape[1])
                     loss = F.cross_entropy(scores, classes.to(batch.device), reduction="sum")
                     found = torch.autograd.grad(loss, [batch, *learning.values()], materialize_grads=True)
-                pixels.append(found[0].sign())
+                signs.append(found[0].sign())
                 sums.update({name: sums[name] + update for name, update in zip(learning, found[1:], strict=True)})
-            agreeing, signed = (
-                agreeing + int((pixels[0] * pixels[1] > 0).sum()),
-                signed + int(pixels[1].count_nonzero()),
-            )
+            agreeing += int((signs[0] * signs[1] > 0).sum())
+            nonzero += int(signs[1].count_nonzero())
     angles = {}
     for name in (name for name in learning if true[name].any()):
-        cosine = (unit(false[name].double()[None]) * unit(true[name].double()[None])).sum()
+        cosine = F.cosine_similarity(false[name].double().flatten(), true[name].double().flatten(), 0, eps=1e-100)
         angles[name] = float(cosine.clamp(-1, 1).acos().rad2deg())
-    return Alignment(angles, agreeing / signed if signed else math.nan)
+    return Alignment(angles, agreeing / nonzero if nonzero else math.nan)

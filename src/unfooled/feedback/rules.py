@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from unfooled.errors import InputError
 
 Transpose = Callable[[Tensor], Tensor]  # sends the layer's error back through weights of W's shape
-Backward = Callable[[Transpose, Tensor, Tensor], Tensor]  # from that, W and the stored buffer to the input's error
+Backward = Callable[[Transpose, Tensor, Tensor], Tensor]  # (transpose, W, the stored buffer) -> the input's error
 
 
 def _uniform(shape: tuple[int, ...], fan: int, generator: torch.Generator) -> Tensor:
@@ -28,30 +27,23 @@ def _mean_magnitude(layer: Any, _generator: torch.Generator) -> Tensor:
 
 def _signs_with_norm(back: Transpose, weight: Tensor, _stored: Tensor) -> Tensor:
     signs = weight.sign()
-    return back(signs) * (_norm(weight) / _norm(signs).clamp_min(1))
+    return back(signs) * (weight.norm() / signs.norm().clamp_min(1))
 
 
 def _rescaled(back: Transpose, weight: Tensor, stored: Tensor) -> Tensor:
-    false = back(stored)
-    return false * (_norm(back(weight)) / _norm(false).clamp_min(1e-30))
+    through_b = back(stored)
+    return through_b * (back(weight).norm() / through_b.norm().clamp_min(1e-30))
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor)
-
-
-@dataclass(frozen=True)
-class Rule:
-    draw: Callable[[Any, torch.Generator], Tensor]  # the layer's buffer `feedback`
+class Rule(NamedTuple):
+    draw: Callable[[Any, torch.Generator], Tensor]  # makes the layer's buffer `feedback`
     backward: Backward
 
 
 LAYERWISE = {
     "fa": Rule(_random, lambda back, _, stored: back(stored)),
     "sign": Rule(_mean_magnitude, lambda back, weight, scale: back(weight.sign()) * scale),
-    "sign-init": Rule(
-        lambda *given: _random(*given).abs(), lambda back, weight, sizes: back(weight.sign().mul_(sizes))
-    ),
+    "sign-init": Rule(lambda *given: _random(*given).abs(), lambda back, weight, sizes: back(weight.sign() * sizes)),
     "sign-norm": Rule(lambda *_: torch.empty(0), _signs_with_norm),
     "fa-norm": Rule(_random, _rescaled),
 }
@@ -65,19 +57,19 @@ RULES = {
 }
 
 
-class Relay:
-    """Carries one pass's output error to its hidden layers, for `dfa`. The output layer's backward pass fills it."""
+class OutputError:
+    """The output error of one pass, which `dfa` sends to the hidden layers. The output layer's backward sets it."""
 
-    error: Tensor | None = None
+    value: Tensor | None = None
 
     def project(self, matrix: Tensor, x: Tensor, spatial: int) -> Tensor:
         """The output error, sent through `matrix` to the shape of `x`, which has `spatial` axes after its channels."""
-        if self.error is None:
+        if self.value is None:
             raise InputError(
                 "dfa needs the output layer to run last, but another layer came after it. "
                 "Name the one that gives the scores: convert(net, 'dfa', output='head')."
             )
-        error = (self.error.to(matrix.dtype) @ matrix.flatten(1)).view(-1, *matrix.shape[1:])
+        error = (self.value.to(matrix.dtype) @ matrix.flatten(1)).view(-1, *matrix.shape[1:])
         if not spatial:  # a Linear layer may have further axes before its features
             return error.view(len(error), *[1] * (x.ndim - 2), -1).expand_as(x)
         repeats = [-(-have // period) for have, period in zip(x.shape[2:], matrix.shape[2:], strict=True)]
@@ -85,16 +77,12 @@ class Relay:
         return torch.empty_like(x).copy_(error[tuple(map(slice, x.shape))])
 
 
-class Line:
-    """What the layers of one `dfa` network share: the relay of the pass that is under way."""
+def direct_matrix(outputs: int, layer: Any, generator: torch.Generator) -> Tensor:
+    """The random matrix through which `dfa` sends the output error to a layer's input.
 
-    def __init__(self) -> None:
-        self.relay = Relay()
-
-
-def direct_matrix(layer: Any, outputs: int, generator: torch.Generator) -> Tensor:
-    """From the outputs to a layer's input. The size of a convolution's input is not known before it runs, so its
-    matrix covers a patch of up to 256 positions (16 × 16), which repeats over larger inputs."""
+    The size of a convolution's input is not known before it runs, so its matrix covers a patch of up to 256 positions
+    (16 × 16), which repeats over larger inputs.
+    """
     spatial, inputs = layer.weight.ndim - 2, layer.weight.shape[1] * getattr(layer, "groups", 1)
     positions = min(256, max(1, 2**22 // (outputs * inputs)))
     period = [math.floor(positions ** (1 / spatial) + 1e-9) for _ in range(spatial)]
