@@ -165,3 +165,37 @@ def test_bad_settings_are_refused():
             build()
     with pytest.raises(uf.InputError, match="has none"):
         uf.train(small_cnn(), labelled(small_cnn()), ramp=0.5)
+
+
+class TopHalf(uf.Threat):
+    """L∞ on the upper half of the image, with only the methods that a threat must define."""
+
+    def measure(self, change):
+        return change.abs().flatten(1).amax(1)
+
+    def project(self, x, origin):
+        change = (x - origin).clamp(-self.eps, self.eps)
+        change[:, :, x.shape[2] // 2 :] = 0
+        return (origin + change).clamp(0, 1)
+
+    def step(self, x, gradient, size):
+        move = gradient.sign() * torch.as_tensor(size).to(x).view(-1, 1, 1, 1)
+        move[:, :, x.shape[2] // 2 :] = 0
+        return x + move
+
+
+@pytest.mark.parametrize("kind", OBJECTIVES.values())
+def test_it_trains_under_a_users_own_threat(kind):
+    model, seen = recording(small_cnn())
+    x = torch.full((40, 3, 8, 8), 0.5)
+    history = uf.train(model, (x, [0, 1] * 20), quick(kind, TopHalf(0.1)), steps=2, batch_size=18, ramp=0)
+    changes = torch.cat([batch for batch in seen if len(batch) == 18]) - 0.5
+    assert changes[:, :, :4].abs().max() >= 0.099
+    assert not changes[:, :, 4:].any()
+    assert history.best.robust_accuracy <= history.best.validation_accuracy
+
+
+@pytest.mark.parametrize("kind", OBJECTIVES.values())
+def test_a_radius_for_each_image_is_refused(kind):
+    with pytest.raises(uf.InputError, match="one radius for all images"):
+        kind(uf.Linf([0.1, 0.2]))

@@ -15,7 +15,7 @@ def run(digits, tmp_path, monkeypatch):
     """Train, and if `stop` is given, be interrupted after so many steps."""
     data = dataclasses.replace(digits, train=digits.train[:160], validation=digits.validation[:20])
     advance = Trainer.advance
-    monkeypatch.setattr(resuming, "PAUSE", 0)
+    monkeypatch.setattr(resuming, "SAVE_INTERVAL", 0)
 
     def run(out, stop=None, **changes):
         steps = itertools.count()

@@ -15,14 +15,14 @@ from unfooled.errors import InputError, require_count, require_size
 from unfooled.feedback.layers import FeedbackLayer
 from unfooled.runtime.modes import MODAL
 from unfooled.threats import Threat, require_threat
-from unfooled.training.objectives import fit
+from unfooled.training.objectives import loss_and_scores
 
-Loss = Callable[[Tensor], Tensor]  # from images to the number that an attacker raises
+Loss = Callable[[Tensor], Tensor]  # from images to the loss that the attack maximises
 
 
 @contextmanager
-def _as_attacked(net: nn.Module) -> Iterator[None]:
-    """Running statistics, no dropout, and the true gradient in place of a feedback rule's."""
+def attack_mode(net: nn.Module) -> Iterator[None]:
+    """For a while, use batch norm's running statistics, no dropout, and the true gradient in place of B's."""
     modules = [module for module in net.modules() if module.training and isinstance(module, (*MODAL, FeedbackLayer))]
     try:
         for module in modules:
@@ -34,13 +34,13 @@ def _as_attacked(net: nn.Module) -> Iterator[None]:
 
 
 def _gradient(net: nn.Module, loss: Loss, x: Tensor) -> Tensor:
-    with _as_attacked(net):
+    with attack_mode(net):
         value = loss(leaf := x.detach().requires_grad_())
     return torch.autograd.grad(value, leaf)[0].nan_to_num(0, 0, 0).contiguous()
 
 
 def _cross_entropy(net: nn.Module, labels: Tensor) -> Loss:
-    return lambda x: F.cross_entropy(fit(net, x, labels)[1], labels)
+    return lambda x: F.cross_entropy(loss_and_scores(net, x, labels)[1], labels)
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
@@ -57,17 +57,16 @@ class Adversarial(ABC):
     threat: Threat
 
     def __post_init__(self) -> None:
-        if require_threat(self.threat).radius is None:
-            raise InputError(f"Adversarial training needs a radius, such as {type(self.threat).__name__}(0.1).")
+        require_size("The radius", require_threat(self.threat).eps, zero=True)  # `eps` refuses none, or several
         for name, value in vars(self).items():
             if name in ("steps", "replays"):
                 require_count(name, value)
             elif name != "threat" and value is not None:
                 require_size(name, value, zero=name != "step_size")
 
-    def scaled(self, share: float) -> Self:
+    def scaled(self, factor: float) -> Self:
         """The same objective at a share of its radius."""
-        return replace(self, threat=self.threat.scaled(share))
+        return replace(self, threat=self.threat.scaled(factor))
 
     @abstractmethod
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor: ...
@@ -82,7 +81,7 @@ class PGDTraining(Adversarial):
     steps: int = 10
     step_size: float | None = None
 
-    def _climb(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
+    def _attack(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
         threat = self.threat
         size = self.step_size or threat.path_length * threat.eps / self.steps
         x = threat.sample(images)
@@ -91,7 +90,7 @@ class PGDTraining(Adversarial):
         return x
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return fit(net, self._climb(net, _cross_entropy(net, labels), images), labels)[0]
+        return loss_and_scores(net, self._attack(net, _cross_entropy(net, labels), images), labels)[0]
 
 
 @dataclass(frozen=True)
@@ -103,16 +102,16 @@ class TRADES(PGDTraining):
     beta: float = 6.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        with torch.no_grad(), _as_attacked(net):
-            before = fit(net, images, labels)[1]
-        torch.clear_autocast_cache()  # it holds the weights as cast without a gradient
-        examples = self._climb(net, lambda x: _divergence(before, fit(net, x, labels)[1]), images)
+        with torch.no_grad(), attack_mode(net):
+            before = loss_and_scores(net, images, labels)[1]
+        torch.clear_autocast_cache()  # autocast has cached copies of the weights that have no gradient
+        examples = self._attack(net, lambda x: _divergence(before, loss_and_scores(net, x, labels)[1]), images)
         return _trades(net, images, examples, labels, self.beta)
 
 
 def _trades(net: nn.Module, images: Tensor, examples: Tensor, labels: Tensor, beta: float) -> Tensor:
-    loss, clean = fit(net, images, labels)
-    return loss + beta * _divergence(clean, fit(net, examples, labels)[1])
+    loss, clean = loss_and_scores(net, images, labels)
+    return loss + beta * _divergence(clean, loss_and_scores(net, examples, labels)[1])
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class NFGSM(Adversarial):
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         x = torch.lerp(images, self.threat.sample(images), self.noise).clamp_(0, 1)
         gradient = _gradient(net, _cross_entropy(net, labels), x)
-        return fit(net, self.threat.step(x, gradient, self.threat.eps).clamp_(0, 1), labels)[0]
+        return loss_and_scores(net, self.threat.step(x, gradient, self.threat.eps).clamp(0, 1), labels)[0]
 
 
 @dataclass(frozen=True)
@@ -138,18 +137,18 @@ class FreeTraining(Adversarial):
     replays: int = 5
 
     def _loss(self, net: nn.Module, images: Tensor, examples: Tensor, labels: Tensor) -> Tensor:
-        return fit(net, examples, labels)[0]
+        return loss_and_scores(net, examples, labels)[0]
 
     def replay(self, net: nn.Module, images: Tensor, labels: Tensor, carry: dict[str, Tensor]) -> Iterator[Tensor]:
         """Yield each replay's loss, to be backpropagated. `carry` takes the last change on to the next batch."""
-        threat, twice = self.threat, feedback.rule_of(net) is not None  # B's gradient is not the attacker's
+        threat, extra_pass = self.threat, feedback.rule_of(net) is not None  # the attack needs the true gradient
         if "change" in carry:
             x = threat.project(images + carry["change"][torch.arange(len(images)) % len(carry["change"])], images)
         else:
             x = threat.sample(images)
         for _ in range(self.replays):
-            true = _gradient(net, lambda x: self._loss(net, images, x, labels), x) if twice else None
-            yield self._loss(net, images, x.requires_grad_(not twice), labels)
+            true = _gradient(net, lambda x: self._loss(net, images, x, labels), x) if extra_pass else None
+            yield self._loss(net, images, x.requires_grad_(not extra_pass), labels)
             gradient = x.grad if true is None else true
             if gradient is not None:
                 x = threat.ascend(x.detach(), gradient.nan_to_num(0, 0, 0), threat.eps, images, 1)

@@ -1,5 +1,6 @@
 """What training records after each epoch, and which epoch is the best."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -11,7 +12,7 @@ from unfooled.runtime.prediction import predict
 from unfooled.threats import Threat
 from unfooled.training.recipes import Recipe
 
-WATCHED = 1000  # validation images that are attacked after each epoch
+ATTACKED_IMAGES = 1000  # validation images that are attacked after each epoch
 
 
 class CollapseWarning(UserWarning):
@@ -38,31 +39,26 @@ class History:
     epochs: list[Epoch] = field(default_factory=list)
     alignments: list[feedback.Alignment] = field(default_factory=list)
 
-    def note_alignment(self, net: nn.Module, validation: Split) -> None:
-        if feedback.rule_of(net):
-            batch = validation[: self.recipe.batch_size]
-            self.alignments.append(feedback.alignment(net, batch.images, batch.labels))
-
     @property
     def best(self) -> Epoch:
         """The epoch whose weights were kept: by robust accuracy if it was watched, then by clean, then the latest."""
         return max(self.epochs, key=lambda epoch: (epoch.robust_accuracy or 0, epoch.validation_accuracy, epoch.number))
 
-    def collapse(self, clean: float, robust: float, validation: Split) -> str | None:
-        """What these accuracies show to have gone wrong since the earlier epochs, if anything."""
-        guessing = int(validation.labels.bincount().max()) / len(validation)
-        if self.epochs and clean <= guessing:
-            return (
-                f"Training has collapsed: a validation accuracy of {clean:.1%} is no better than always giving one "
-                "answer. Use a longer ramp, a lower learning rate or a wider network."
-            )
-        best = max((epoch.robust_accuracy or 0 for epoch in self.epochs), default=0)
-        if robust < best / 2 and best - robust > 0.1:
-            return (
-                f"Robust accuracy has fallen from {best:.1%} to {robust:.1%}: the network may have overfitted to its "
-                "training attack. Use more attack steps."
-            )
-        return None
+
+def find_collapse(earlier: Sequence[Epoch], clean: float, robust: float, validation: Split) -> str | None:
+    """A warning if these accuracies show that training has gone wrong since the `earlier` epochs, and else None."""
+    if earlier and clean <= int(validation.labels.bincount().max()) / len(validation):
+        return (
+            f"Training has collapsed: a validation accuracy of {clean:.1%} is no better than always giving one "
+            "answer. Use a longer ramp, a lower learning rate or a wider network."
+        )
+    best = max((epoch.robust_accuracy or 0 for epoch in earlier), default=0)
+    if robust < best / 2 and best - robust > 0.1:
+        return (
+            f"Robust accuracy has fallen from {best:.1%} to {robust:.1%}: the network may have overfitted to its "
+            "training attack. Use more attack steps."
+        )
+    return None
 
 
 def accuracy(net: nn.Module, split: Split) -> float:
@@ -70,6 +66,6 @@ def accuracy(net: nn.Module, split: Split) -> float:
 
 
 def robust_accuracy(net: nn.Module, split: Split, threat: Threat) -> float:
-    """Under 20 steps of PGD, on images from all over the split: enough to compare epochs. Only an audit is a figure."""
-    some = split.spread(WATCHED)
+    """The accuracy under 20 steps of PGD, on images from all over the split. It serves only to compare epochs."""
+    some = split.spread(ATTACKED_IMAGES)
     return int((~PGD(steps=20)(net, some.pixels, some.labels, threat).success).sum()) / len(some)

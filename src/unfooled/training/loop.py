@@ -3,19 +3,18 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from unfooled import feedback
 from unfooled.data import Augmentation, Data, Split
 from unfooled.errors import InputError
 from unfooled.io.checkpoints import save
-from unfooled.models import Architecture
 from unfooled.runtime.devices import first_weight, pick_device
 from unfooled.runtime.files import PathLike
 from unfooled.runtime.inputs import require_classes
@@ -25,10 +24,11 @@ from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.progress import bar
 from unfooled.runtime.seeding import derive_seed, seeded
 from unfooled.training.adversarial import Adversarial
-from unfooled.training.history import CollapseWarning, Epoch, History, accuracy, robust_accuracy
+from unfooled.training.history import CollapseWarning, Epoch, History, accuracy, find_collapse, robust_accuracy
 from unfooled.training.objectives import Objective
 from unfooled.training.recipes import Recipe, recipe_for
 from unfooled.training.resuming import Progress
+from unfooled.training.speedups import set_layout
 from unfooled.training.trainer import Trainer
 
 
@@ -68,32 +68,19 @@ def train(
         raise InputError("The network has no weights to train.")
     group = ProcessGroup(distributed)
     device = weight.device if device is None else pick_device(device)
-    if mixed_precision is None:
-        mixed_precision = isinstance(net, Architecture) and _has_bfloat16(device)
     with ExitStack() as stack:
         stack.enter_context(seeded(derive_seed("training", seed), device))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(_channels_last(net.to(device)))
+        stack.callback(set_layout, net.to(device), channels_last=False)
         if not isinstance(data, Data):
             folder = Path(out).parent if out is not None and group.is_main else None
             data = Data.from_tensors(*(data if isinstance(data, tuple) else [data]), folder=folder)
         if not group.is_main:
             stack.enter_context(seeded(derive_seed("process", seed, group.rank), device))
-        recipe = recipe_for(
-            net,
-            data,
-            preset,
-            objective=objective,
-            epochs=epochs,
-            steps=steps,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            weight_decay=weight_decay,
-            augmentation=None if augment else Augmentation(),
-            average=average,
-            ramp=ramp,
-            smoothed=smoothed,
-        )
+        given: dict[str, Any] = {"objective": objective, "epochs": epochs, "steps": steps, "batch_size": batch_size}
+        given |= {"learning_rate": learning_rate, "weight_decay": weight_decay, "average": average, "ramp": ramp}
+        given |= {"augmentation": None if augment else Augmentation(), "smoothed": smoothed}
+        recipe = recipe_for(net, data, preset, given)
         split, validation = data.train.to(device), data.validation.to(device)
         require_classes(split.labels, predict(net, split[:1].images).shape[1])
         net.class_names = data.classes  # type: ignore[assignment]
@@ -115,8 +102,8 @@ def _run(
     net, group, history, best = trainer.net, trainer.group, History(trainer.recipe), dict[str, Tensor]()
     stored = None if out is None else Progress(out, trainer, history, best, validation, seed)
     if not (stored and stored.resume()):
-        history.note_alignment(net, validation)
-        if stored:  # before the first checkpoint, which would otherwise pass for a finished run's
+        _record_alignment(net, validation, history)
+        if stored:  # a checkpoint without this file beside it would look like that of a finished run
             stored.save()
     began = time.perf_counter()
     while trainer.step < trainer.steps:
@@ -124,7 +111,7 @@ def _run(
         update(completed=trainer.step)
         if not trainer.epoch_is_over:
             if stored:
-                stored.save_now_and_then()
+                stored.save_if_due()
             continue
         if not math.isfinite(loss := float(trainer.loss_total) / trainer.loss_count):
             net.load_state_dict(best or net.state_dict())
@@ -132,16 +119,17 @@ def _run(
                 stored.remove()
             raise InputError(f"The loss became {loss} in epoch {len(history.epochs) + 1}. Lower the learning rate.")
         with trainer.averaged():
-            epoch = replace(_validate(net, validation, history, loss), seconds=time.perf_counter() - began)
-            history.epochs.append(epoch := group.broadcast(epoch))
+            history.epochs.append(epoch := group.broadcast(_validate(net, validation, history, loss, began)))
             if history.best is epoch:
                 best.update({name: tensor.clone() for name, tensor in net.state_dict().items()})
                 if out is not None and group.is_main:
                     save(net, out)
         if stored:
             stored.save()
-        if group.is_main:
-            _tell(history, on_epoch)
+        if on_epoch and group.is_main:
+            on_epoch(epoch)
+        if epoch.collapse and group.is_main and not any(previous.collapse for previous in history.epochs[-2:-1]):
+            warnings.warn(f"Epoch {epoch.number}: {epoch.collapse}", CollapseWarning, stacklevel=3)
         began = time.perf_counter()
     net.load_state_dict(best)
     if stored:
@@ -150,38 +138,16 @@ def _run(
     return history
 
 
-def _validate(net: nn.Module, validation: Split, history: History, loss: float) -> Epoch:
-    history.note_alignment(net, validation)
-    epoch = Epoch(len(history.epochs) + 1, loss, accuracy(net, validation), 0)
-    if not isinstance(objective := history.recipe.objective, Adversarial):
-        return epoch
-    robust = robust_accuracy(net, validation, objective.threat)
-    collapse = history.collapse(epoch.validation_accuracy, robust, validation)
-    return replace(epoch, robust_accuracy=robust, collapse=collapse)
+def _record_alignment(net: nn.Module, validation: Split, history: History) -> None:
+    if feedback.rule_of(net):
+        batch = validation[: history.recipe.batch_size]
+        history.alignments.append(feedback.alignment(net, batch.images, batch.labels))
 
 
-def _tell(history: History, on_epoch: Callable[[Epoch], None] | None) -> None:
-    *earlier, epoch = history.epochs
-    if on_epoch:
-        on_epoch(epoch)
-    if epoch.collapse and not (earlier and earlier[-1].collapse):
-        warnings.warn(f"Epoch {epoch.number}: {epoch.collapse}", CollapseWarning, stacklevel=4)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-@contextmanager
-def _channels_last(net: Any) -> Iterator[None]:
-    """Faster convolutions while training. Only for our own networks: another's `forward` may call `view`."""
-    if not isinstance(net, Architecture):
-        yield
-        return
-    try:
-        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        yield
-    finally:
-        net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+def _validate(net: nn.Module, validation: Split, history: History, loss: float, began: float) -> Epoch:
+    _record_alignment(net, validation, history)
+    clean, robust, collapse = accuracy(net, validation), None, None
+    if isinstance(objective := history.recipe.objective, Adversarial):
+        robust = robust_accuracy(net, validation, objective.threat)
+        collapse = find_collapse(history.epochs, clean, robust, validation)
+    return Epoch(len(history.epochs) + 1, loss, clean, time.perf_counter() - began, robust, collapse)

@@ -1,7 +1,7 @@
 """What training minimises."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,11 +10,7 @@ from unfooled.errors import InputError
 from unfooled.models import RecurrentAttention
 from unfooled.runtime.prediction import scores_of
 
-
-class Objective(Protocol):
-    """Any function from a network in train mode and a batch to the loss."""
-
-    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor, /) -> Tensor: ...
+Objective = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (network in train mode, images, labels) -> loss
 
 
 @dataclass(frozen=True)
@@ -22,12 +18,7 @@ class CrossEntropy:
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return self.scored(net, images, labels)[0]
-
-    def scored(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and the scores that it came from."""
-        scores = scores_of(net(images), len(images))
-        return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing), scores
+        return F.cross_entropy(scores_of(net(images), len(images)), labels, label_smoothing=self.label_smoothing)
 
 
 @dataclass(frozen=True)
@@ -42,13 +33,12 @@ class Reinforce:
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return self.scored(net, images, labels)[0]
+        return self._loss_and_scores(net, images, labels)[0]
 
-    def scored(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and the scores that it came from."""
+    def _loss_and_scores(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(net, RecurrentAttention):
             raise InputError(f"Reinforce trains a RecurrentAttention, not a {type(net).__name__}.")
-        # The samples are detached and their means are not. The other way round, the policy would learn nothing.
+        # REINFORCE differentiates the log probability of each location by its mean, so the location is held fixed.
         rollout = net.look(images, detach=True)
         logits = rollout.logits[:, 0].float()
         loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
@@ -61,6 +51,9 @@ class Reinforce:
         return loss + advantage.square().mean() - self.policy_weight * policy, logits
 
 
-def fit(net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss that suits this kind of network, and the scores that it came from."""
-    return (Reinforce() if isinstance(net, RecurrentAttention) else CrossEntropy()).scored(net, images, labels)
+def loss_and_scores(net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The ordinary training loss for this kind of network, and the scores that it came from."""
+    if isinstance(net, RecurrentAttention):
+        return Reinforce()._loss_and_scores(net, images, labels)
+    scores = scores_of(net(images), len(images))
+    return F.cross_entropy(scores, labels), scores

@@ -1,11 +1,8 @@
 """Training settings, and their defaults for each data set and model."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from unfooled import feedback
@@ -48,34 +45,22 @@ class Recipe:
         if self.steps is not None:
             require_count("steps", self.steps)
 
-    def rate(self, done: float) -> float:
-        """The learning rate when the share `done` of training is over: a short climb, then half a cosine."""
-        shape = min(1, 0.05 + done / 0.05) * (1 + math.cos(math.pi * done)) / 2
-        return self.learning_rate * (shape if self.anneal else 1)
-
-    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        if self.optimizer == "sgd":
-            return torch.optim.SGD(parameters, momentum=0.9, weight_decay=self.weight_decay)
-        return torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=True)
-
 
 def default_recipe(net: nn.Module, data: Data) -> Recipe:
     epochs, batch_size = EPOCHS.get(data.name, Recipe.epochs), 128 if len(data.train) > 10_000 else 64
     recipe = Recipe(epochs, batch_size, augmentation=data.augmentation)
     if isinstance(net, RecurrentAttention):
-        recipe = replace(
-            recipe, epochs=30, batch_size=2 * batch_size, learning_rate=3e-3, weight_decay=0.05, objective=Reinforce()
-        )
-        if data.name in ("mnist", "mnist-5k"):  # it has no convolutions, so it must be shown what they know
+        recipe = replace(recipe, batch_size=2 * batch_size, learning_rate=3e-3, weight_decay=0.05)
+        if data.name in ("mnist", "mnist-5k"):  # without convolutions, it must learn invariance from the data
             distorted = Augmentation(shift=2, turn=12, stretch=0.12)
             return replace(recipe, epochs=60, augmentation=distorted, objective=Reinforce(label_smoothing=0.1))
-        return recipe
+        return replace(recipe, epochs=30, objective=Reinforce())
     if feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
         return replace(recipe, epochs=3 * epochs, learning_rate=5e-4, weight_decay=0.1)
     return replace(recipe, weight_decay=0.1) if isinstance(net, ResNet18) else recipe
 
 
-def paper_recipe(net: nn.Module, _data: Data) -> Recipe:
+def paper_recipe(net: nn.Module, data: Data) -> Recipe:
     """The settings of Moskovitz 2018. The paper gives no learning rates; these are the usual ones."""
     plain = Recipe(learning_rate=1e-3, weight_decay=0, anneal=False)
     if isinstance(net, RecurrentAttention):
@@ -87,15 +72,13 @@ def paper_recipe(net: nn.Module, _data: Data) -> Recipe:
     raise InputError("The paper has settings only for attention, table1-mnist and table1-cifar.")
 
 
-PRESETS = {"default": default_recipe, "paper": paper_recipe}
-
-
-def recipe_for(net: nn.Module, data: Data, preset: str | Recipe, **given: Any) -> Recipe:
+def recipe_for(net: nn.Module, data: Data, preset: str | Recipe, given: dict[str, Any]) -> Recipe:
     """The preset's recipe, with the settings that are `given` and not None."""
     given = {name: value for name, value in given.items() if value is not None}
     if "epochs" in given and "steps" in given:
         raise InputError("Give the length of training in epochs or in steps, not both.")
-    recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, PRESETS)(net, data)
+    presets = {"default": default_recipe, "paper": paper_recipe}
+    recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, presets)(net, data)
     if preset == "default" and isinstance(objective := given.get("objective"), Adversarial):
         replays = objective.replays if isinstance(objective, FreeTraining) else 1
         recipe = replace(recipe, epochs=-(-max(recipe.epochs, 12) // replays), average=True, ramp=0.3)

@@ -1,4 +1,4 @@
-"""The file beside a checkpoint from which an unfinished training run goes on."""
+"""The file beside a checkpoint from which an unfinished training run is resumed."""
 
 import io
 import time
@@ -24,7 +24,7 @@ from unfooled.runtime.storage import pieces
 from unfooled.training.history import Epoch, History
 from unfooled.training.trainer import Trainer
 
-PAUSE = 20.0  # seconds between two saves within an epoch
+SAVE_INTERVAL = 20.0  # seconds between two saves within an epoch
 
 
 def progress_file(out: PathLike) -> Path:
@@ -41,7 +41,7 @@ def _intact(path: Path) -> bool:
 
 
 class Progress:
-    """Keeps `trainer`, `history` and the `best` weights so far in the file that belongs to `out`."""
+    """Stores `trainer`, `history` and the `best` weights so far in the file that belongs to `out`."""
 
     def __init__(
         self, out: PathLike, trainer: Trainer, history: History, best: dict[str, Tensor], validation: Split, seed: int
@@ -50,7 +50,7 @@ class Progress:
         self.trainer, self.history, self.best, self.saved_at = trainer, history, best, time.monotonic()
         net, recipe = trainer.net, dict(vars(trainer.recipe))
         objective = recipe.pop("objective")
-        # Not the first weights: they differ between two runs of a program that does not seed them.
+        # The initial weights are left out, since they differ between two runs of a program that does not seed them.
         layout = [(name, tuple(tensor.shape)) for name, tensor in net.state_dict().items()], feedback.rule_of(net)
         self.settings = {
             "network": digest([], repr(layout) + code_digest(net)),
@@ -61,16 +61,17 @@ class Progress:
             "objective": repr(objective) if is_dataclass(objective) else getattr(objective, "__qualname__", ""),
             **{name.replace("_", " "): repr(value) for name, value in recipe.items()},
             "seed": str(seed),
-            "precision": str(trainer.mixed_precision),
+            **({} if trainer.chooses_precision else {"precision": str(trainer.bfloat16)}),
             "version of unfooled": __version__,
             "number of processes": str(self.group.size),
         }
 
     def resume(self) -> bool:
-        """Go on from the file, and say whether there was one."""
+        """Restore the run from the file, and return whether there was one."""
         if (stored := self.group.on_main(self._read)) is None:
             return False
         self.trainer.restore(stored["trainer"])
+        self.trainer.bfloat16 = stored["settings"]["precision"] == "True"
         self.history.epochs[:] = [Epoch(**epoch) for epoch in stored["epochs"]]
         self.history.alignments[:] = [feedback.Alignment(**each) for each in stored["alignments"]]
         self.best.update(stored["best"])
@@ -100,7 +101,7 @@ class Progress:
     def save(self) -> None:
         stored = {
             "format_version": 1,
-            "settings": self.settings,
+            "settings": self.settings | {"precision": str(self.trainer.bfloat16)},
             "trainer": self.trainer.state(),
             "epochs": [asdict(epoch) for epoch in self.history.epochs],
             "alignments": [asdict(each) for each in self.history.alignments],
@@ -112,8 +113,8 @@ class Progress:
             write_atomically(self.path, [buffer.getbuffer()])
         self.saved_at = time.monotonic()
 
-    def save_now_and_then(self) -> None:
-        if self.trainer.step % 8 == 0 and self.group.broadcast(time.monotonic() - self.saved_at > PAUSE):
+    def save_if_due(self) -> None:
+        if self.trainer.step % 8 == 0 and self.group.broadcast(time.monotonic() - self.saved_at > SAVE_INTERVAL):
             self.save()
 
     def remove(self) -> None:
