@@ -45,7 +45,7 @@ def tiny_mnist(server):
     for name, content in zip(FILES, contents, strict=True):
         (folder / f"{name}.gz").write_bytes(gzip.compress(content))
     packed = tuple(md5((folder / f"{name}.gz").read_bytes()) for name in FILES)
-    return dataclasses.replace(MNIST, url=url, packed=packed, unpacked=tuple(map(md5, contents)))
+    return dataclasses.replace(MNIST, url=url, checksums=list(zip(packed, map(md5, contents), strict=True)))
 
 
 def test_digits_download_once(tiny_mnist, server, tmp_path):

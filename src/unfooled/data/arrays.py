@@ -4,7 +4,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,7 +32,8 @@ LARGEST_READ = 2**28  # bytes that are read at once: one image, all the labels, 
 
 
 @contextmanager
-def _told_as(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
+    """Turn the errors of reading into an `InputError` that begins with `place`."""
     try:
         yield
     except UnlabelledError:
@@ -46,10 +47,8 @@ class Array(Images):
 
     def __init__(self, path: Path, key: str) -> None:
         self.path, self.key, self.name = path, key, f"{path}: {key}"
-        self.rows, self.process = _rows(path, key), os.getpid()
-
-    def __len__(self) -> int:
-        return len(self.rows)
+        self.rows, self.process = _open_rows(path, key), os.getpid()
+        self._shape = self._channels_first(torch.empty(self.rows.shape, device="meta")).shape
 
     @staticmethod
     def _channels_first(x: Tensor) -> Tensor:
@@ -62,8 +61,8 @@ class Array(Images):
         return any(piece.numpy().max() >= DARKEST_WHITE for piece in pieces(self.rows))
 
     def _image(self, index: int, white: float | None) -> Tensor:
-        if self.process != os.getpid():  # a DataLoader's workers must not share one place in the file
-            self.rows, self.process = _rows(self.path, self.key), os.getpid()
+        if self.process != os.getpid():  # a DataLoader's workers must not share one position in the file
+            self.rows, self.process = _open_rows(self.path, self.key), os.getpid()
         x = self._channels_first(self.rows[index : index + 1])
         if white is None and not x.is_floating_point() and not self._are_bytes:
             raise ValueError(
@@ -78,7 +77,7 @@ class Array(Images):
         return torch.from_numpy((scaled_to_bytes if white == 255 else scaled)(x[0].numpy(), white))
 
     def read(self, index: int, framing: Framing) -> Tensor:
-        with _told_as(f"{self.name}, image {index}"):
+        with _errors_at(f"{self.name}, image {index}"):
             image = self._image(index, framing.white_level)
             if image.shape == framing.shape:  # then it has been prepared already
                 return image
@@ -92,9 +91,8 @@ class Array(Images):
                 raise ValueError(f"it has {len(image)} channels, and only grey or colour images can be resized")
             return fitted(Image.fromarray(pixels.contiguous().numpy()), framing)
 
-    def shapes(self) -> Iterable[Shape]:
-        _, channels, height, width = self._channels_first(torch.empty(self.rows.shape, device="meta")).shape
-        return [(channels, height, width)]
+    def shape(self, index: int) -> Shape:
+        return self._shape[1], self._shape[2], self._shape[3]
 
 
 def _header(path: Path, key: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype]:
@@ -105,7 +103,7 @@ def _header(path: Path, key: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.
     return member, *(np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member)
 
 
-def _whole(path: Path, key: str) -> np.ndarray:
+def _read_whole(path: Path, key: str) -> np.ndarray:
     member, shape, _, dtype = _header(path, key)
     with member:
         if math.prod(shape) * dtype.itemsize > LARGEST_READ:
@@ -129,7 +127,7 @@ class _Member(DiskTensor):
         return rows
 
 
-def _rows(path: Path, key: str) -> Pixels:
+def _open_rows(path: Path, key: str) -> Pixels:
     member, shape, by_column, dtype = _header(path, key)
     with ExitStack() as closing:
         closing.enter_context(member)
@@ -147,32 +145,31 @@ def _rows(path: Path, key: str) -> Pixels:
                 "one image as floats. Scale them down."
             )
         if by_column or not dtype.isnative:
-            return torch.from_numpy(_whole(path, key).astype(dtype.newbyteorder("="), order="C"))
+            return torch.from_numpy(_read_whole(path, key).astype(dtype.newbyteorder("="), order="C"))
         closing.pop_all()
     return _Member(member, member.tell(), shape, torch.from_numpy(np.empty(0, dtype)).dtype, path)
 
 
 def _collection(path: Path, keys: dict[str, str]) -> Collection:
-    with _told_as(f"{path} can't be used"):
+    with _errors_at(f"{path} can't be used"):
         if "labels" not in keys:
             raise UnlabelledError(f"{path} has {keys['images']}, but no labels for them.")
-        images, values = Array(path, keys["images"]), _whole(path, keys["labels"])
-        if values.dtype.kind in "US" and values.size != len(images):
-            raise ValueError(f"There are {len(images)} images but {values.size} labels.")
-        cells = values.astype(str).ravel() if values.dtype.kind in "US" else as_labels(values, len(images))
+        images, values = Array(path, keys["images"]), _read_whole(path, keys["labels"])
+        if values.dtype.kind in "US" and values.size != len(images.rows):
+            raise ValueError(f"There are {len(images.rows)} images but {values.size} labels.")
+        cells = values.astype(str).ravel() if values.dtype.kind in "US" else as_labels(values, len(images.rows))
         labels = [as_label(cell) or "" for cell in cells.tolist()]
         if not all(labels):
-            raise (ValueError if any(labels) else UnlabelledError)(
-                f"image {labels.index('')} of {keys['images']} has no label."
-            )
-        return Collection(images, labels, [f"Image {number}" for number in range(len(images))])
+            kind = ValueError if any(labels) else UnlabelledError
+            raise kind(f"image {labels.index('')} of {keys['images']} has no label.")
+        return Collection(images, range(len(labels)), labels, [f"Image {number}" for number in range(len(labels))])
 
 
 def read(path: Path, reading: Reading) -> Splits:
     """The arrays may be named `images` and `labels`, or `x` and `y`, and for splits `x_test` or `test_images`."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is cut off, or is not an .npz file.")
-    with _told_as(f"{path} can't be used"), zipfile.ZipFile(path) as archive:
+    with _errors_at(f"{path} can't be used"), zipfile.ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     keys: dict[str | None, dict[str, str]] = {}
     for key in names:

@@ -42,6 +42,5 @@ class Augmentation:
         linear = torch.stack([cos, -sin, sin, cos]) + self.stretch * torch.stack(stretch)
         move = torch.stack([right / width, down / height]) * 2 * self.shift
         matrices = torch.cat([linear.T.reshape(-1, 2, 2), move.T[..., None]], 2)
-        return F.grid_sample(
-            images, F.affine_grid(matrices, list(images.shape), align_corners=False), align_corners=False
-        )
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        return F.grid_sample(images, grid, align_corners=False)

@@ -29,20 +29,18 @@ ENTRIES = {
     "fashion-mnist": Entry(digits.FASHION_MNIST.read, CLOTHES, 5000, Augmentation(shift=1, flip=True)),
     "cifar10": Entry(cifar.read, OBJECTS, 5000, Augmentation(shift=4, flip=True)),
     "mnist-5k": Entry(digits.read_embedded, DIGITS, 500, Augmentation(shift=2)),
-    "mnist-translated": Entry(partial(cluttered_mnist.read, scraps=0), DIGITS, 5000, Augmentation(shift=4)),
-    "mnist-cluttered": Entry(partial(cluttered_mnist.read, scraps=4), DIGITS, 5000, Augmentation(shift=4)),
+    "mnist-translated": Entry(partial(cluttered_mnist.read, fragments=0), DIGITS, 5000, Augmentation(shift=4)),
+    "mnist-cluttered": Entry(partial(cluttered_mnist.read, fragments=4), DIGITS, 5000, Augmentation(shift=4)),
 }
 NAMES = tuple(ENTRIES)
 
 
 def load(name: str, data_dir: PathLike | None = None) -> Data:
     """Read a data set from `data_dir`, `$UNFOOLED_DATA` or the user's cache, downloading what is not there."""
-    entry = choose("data set", name, ENTRIES)
-    train, test = entry.read(Path(data_dir or os.environ.get("UNFOOLED_DATA") or _cache()).expanduser())
-    return Data(name, entry.classes, train[: -entry.held_out], train[-entry.held_out :], test, entry.augmentation)
-
-
-def _cache() -> Path:
     import pooch
 
-    return pooch.os_cache("unfooled")
+    entry = choose("data set", name, ENTRIES)
+    train, test = entry.read(
+        Path(data_dir or os.environ.get("UNFOOLED_DATA") or pooch.os_cache("unfooled")).expanduser()
+    )
+    return Data(name, entry.classes, train[: -entry.held_out], train[-entry.held_out :], test, entry.augmentation)

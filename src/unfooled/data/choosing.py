@@ -1,7 +1,8 @@
-"""Which of the splits that a reader has found is the one to use. Where that is in doubt, the user is asked."""
+"""Choosing among the splits that a reader has found. If the choice is unclear, an error asks the user."""
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -76,15 +77,11 @@ def named(splits: Splits, split: str, path: Path) -> str | None:
     """The split that the user asked for, by its own name or by its kind."""
     if plain(split) == NO_SPLITS and None in splits:
         return None
-    names: list[str | None] = [name for name in splits if name == split] or [
-        name for name in splits if name and plain(name) == plain(split)
-    ]
+    names: list[str | None] = [name for name in splits if name == split]
+    names = names or [name for name in splits if name and plain(name) == plain(split)]
     if not (names := names or kinds_of(splits).get(split_named(split) or split, [])):
-        has = (
-            f"It has: {_listed(list(splits))}."
-            if any(splits)
-            else "It is not divided into splits, so leave --split out."
-        )
+        undivided = "It is not divided into splits, so leave --split out."
+        has = f"It has: {_listed(list(splits))}." if any(splits) else undivided
         raise InputError(f"{path} has no split {split!r}. {has}")
     return only(split, names, path)
 
@@ -101,12 +98,10 @@ def for_testing(splits: Splits, split: str | None, path: Path) -> tuple[str | No
             return (name := only(kind, kinds[kind], path)), splits[name]()
         except UnlabelledError as error:
             cause = f"The {kind} split can't be used: {error}"
-    training = (
-        f" --split {kinds['train'][0]} takes the training images, on which a model looks better than it is."
-        if "train" in kinds
-        else ""
-    )
-    raise InputError(f"{cause} Choose a split with --split.{training}")
+    message = f"{cause} Choose a split with --split."
+    if "train" in kinds:
+        message += f" --split {kinds['train'][0]} takes the training images, on which a model looks better than it is."
+    raise InputError(message)
 
 
 def for_training(splits: Splits, split: str | None, path: Path) -> dict[str, Collection]:
@@ -118,8 +113,6 @@ def for_training(splits: Splits, split: str | None, path: Path) -> dict[str, Col
     found = {"train": splits[train]()}
     for kind in "validation", "test":
         if len(names := [name for name in kinds.get(kind, []) if name != train]) == 1:
-            try:
+            with suppress(UnlabelledError):
                 found[kind] = splits[names[0]]()
-            except UnlabelledError:
-                continue
     return found

@@ -64,13 +64,13 @@ def distinct(collections: Sequence[Collection]) -> list[str]:
     Two spellings are one class, such as `Cat` in one split and `cat` in another, unless some split has both.
     """
     own = [dict.fromkeys(map(exact, [*each.classes, *dict.fromkeys(each.labels)])) for each in collections]
-    contested = {key for names in own for key, count in Counter(map(plain, names)).items() if count > 1}
+    ambiguous = {key for names in own for key, count in Counter(map(plain, names)).items() if count > 1}
     stated = [exact(name) for each in collections for name in each.classes]
     first, known = dict[tuple[str, str], str](), set(stated)
     for name in *stated, *sorted({name for names in own for name in names}, key=_sorting):
         key = plain(name)
-        bare_number = key.isdecimal() and key not in contested and name not in known
-        first.setdefault((key, name if key in contested else ""), key if bare_number else name)
+        bare_number = key.isdecimal() and key not in ambiguous and name not in known
+        first.setdefault((key, name if key in ambiguous else ""), key if bare_number else name)
     return list(first.values())
 
 
@@ -90,9 +90,7 @@ class Matching:
             raise InputError(f"There are {len(names)} class names, but the model has {count} classes.")
         self.count, self.names = count, names
         whole = [[name] for name in names or ()]
-        parts = [
-            [*map(str.strip, name.split(",")), *(aliases[n] if aliases else ())] for n, name in enumerate(names or ())
-        ]
+        parts = [[*map(str.strip, name.split(",")), *(aliases[n] if aliases else ())] for n, [name] in enumerate(whole)]
         self.tables = [(spell, _table(each, spell)) for spell in (exact, plain) for each in (whole, parts)]
         # Where the names are numbers, another number is a class that the model does not have.
         self.numbered = any(plain(name).isdecimal() for name in names or ())
@@ -131,13 +129,11 @@ class Matching:
         """Each label's class. Two that differ only in spelling may share one only if `mapping` says so."""
         own = dict.fromkeys(map(exact, set(labels)))
         given = {exact(label): target for label, target in (mapping or {}).items()}
-        spare = _table([[label] for label in given], plain)  # for a label that the mapping spells in another way
+        respelled = _table([[label] for label in given], plain)  # for a label that the mapping spells in another way
         found, first = {}, dict[tuple[str, int], str]()
         for label in sorted(own):
-            others = [key for n in spare.get(plain(label), []) if (key := list(given)[n]) not in own]
-            found[label] = self.find(
-                given[label] if label in given else given[others[0]] if len(others) == 1 else label
-            )
+            others = [key for n in respelled.get(plain(label), []) if (key := list(given)[n]) not in own]
+            found[label] = self.find(given.get(label, given[others[0]] if len(others) == 1 else label))
             other = first.setdefault((plain(label), found[label]), label)
             if other != label and not (label in given or other in given):
                 raise InputError(

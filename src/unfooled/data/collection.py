@@ -1,17 +1,18 @@
 """What every reader of a user's data gives: named images with labels, each read only when it is asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from unfooled.data import pictures
 from unfooled.data.pictures import Framing, Shape
 from unfooled.errors import InputError
 
-MOST_IMAGES = 5_000_000  # in a file that only claims its number
+MOST_IMAGES = 5_000_000  # limits the count that a file's header may claim
 
 
 class UnlabelledError(InputError):
@@ -24,25 +25,22 @@ class Images(ABC):
         """One image, as `framing` asks."""
 
     @abstractmethod
-    def shapes(self) -> Iterable[Shape]:
-        """The shapes that the images have as they are stored."""
+    def shape(self, index: int) -> Shape:
+        """The shape that one image has as it is stored."""
 
 
-class Encoded(Images, ABC):
-    """Images in a format such as JPEG."""
+class Encoded(Images):
+    """Images in a format such as JPEG. `source` gives the file of each, and `names` are for messages."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-
-    @abstractmethod
-    def source(self, index: int) -> pictures.Source: ...
+    def __init__(self, names: Sequence[str], source: Callable[[int], pictures.Source]) -> None:
+        self.names, self.source = names, source
 
     @cached_property
     def _use_sixteen_bits(self) -> bool:
         return any(pictures.uses_sixteen_bits(self.source(index), name) for index, name in enumerate(self.names))
 
     def read(self, index: int, framing: Framing) -> Tensor:
-        """A dark image with 16 bits is taken to be just that if another of these images uses their whole range."""
+        """A 16-bit image with small values counts as dark if another of these images uses the whole 16-bit range."""
         try:
             return pictures.read_image(self.source(index), self.names[index], framing)
         except pictures.UnknownWhiteError:
@@ -50,31 +48,19 @@ class Encoded(Images, ABC):
                 raise
         return pictures.read_image(self.source(index), self.names[index], replace(framing, white_level=65535))
 
+    def read_all(self, framing: Framing) -> Tensor:
+        return torch.stack([self.read(index, framing) for index in range(len(self.names))])
+
     def shape(self, index: int) -> Shape:
         return pictures.shape_of(self.source(index), self.names[index])
-
-    def shapes(self) -> Iterable[Shape]:
-        return map(self.shape, range(len(self.names)))
-
-
-class Subset(Images):
-    """The images `rows` of `whole`."""
-
-    def __init__(self, whole: Encoded, rows: Sequence[int]) -> None:
-        self.whole, self.rows = whole, rows
-
-    def read(self, index: int, framing: Framing) -> Tensor:
-        return self.whole.read(self.rows[index], framing)
-
-    def shapes(self) -> Iterable[Shape]:
-        return map(self.whole.shape, self.rows)
 
 
 @dataclass(frozen=True)
 class Collection:
-    """`labels` are as the data spells them. `classes` is their order, where the data states one."""
+    """The `rows` of `images`. `labels` are as the data spells them, and `classes` is their order, if it states one."""
 
     images: Images
+    rows: Sequence[int]
     labels: Sequence[str]
     names: Sequence[str]
     classes: Sequence[str] = ()

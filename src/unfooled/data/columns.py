@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unfooled.data.choosing import Reading, Splits, splits_in_paths
-from unfooled.data.collection import Collection, Encoded, Subset, UnlabelledError
+from unfooled.data.collection import Collection, Encoded, UnlabelledError
 from unfooled.data.names import plain, split_named, split_of_word, words
 from unfooled.errors import InputError
 
@@ -83,7 +83,7 @@ def as_label(value: Any) -> str | None:
 
 def divided(
     images: Encoded,
-    labels: Sequence[str | None],
+    cells: Sequence[Any],
     names: Sequence[str],
     places: Callable[[int], str],
     splits: Sequence[str | None] | None,
@@ -92,16 +92,16 @@ def divided(
 ) -> Splits:
     """A table's rows by split. Without a column of `splits`, the images' `names` may show them.
 
-    `places` names a row in a message.
+    `cells` hold the labels, and `places` names a row in a message.
     """
-    known = [label or "" for label in labels]
-    settled = reading.label_column or not reading.finds_splits
-    if len(set(known)) > 1 and not settled and all(split_of_word(plain(label)) for label in set(known)):
+    labels = [as_label(cell) or "" for cell in cells]
+    is_explicit = reading.label_column or not reading.finds_splits
+    if len(set(labels)) > 1 and not is_explicit and all(split_of_word(plain(label)) for label in set(labels)):
         raise InputError(
-            f"{places(0)}: the labels are {', '.join(sorted(set(known)))}, which are splits and not classes. "
+            f"{places(0)}: the labels are {', '.join(sorted(set(labels)))}, which are splits and not classes. "
             "Add a column headed label."
         )
-    splits = (splits or splits_in_paths(names, known)) if reading.finds_splits else None
+    splits = (splits or splits_in_paths(names, labels)) if reading.finds_splits else None
     rows: dict[str | None, list[int]] = {}
     for row, split in enumerate(splits or [None] * len(labels)):
         rows.setdefault(split, []).append(row)
@@ -110,7 +110,6 @@ def divided(
             f"{places(rows[None][0])} is in no split, while other images are in {', '.join(filter(None, rows))}. "
             "Put it in one, or take all the images with --split none."
         )
-
     if reading.split is None and (odd := [split for split in rows if split and not split_named(split)]):
         raise InputError(
             f"{places(rows[odd[0]][0])} is in the split {odd[0]!r}, which is not train, validation or test. "
@@ -118,8 +117,8 @@ def divided(
         )
 
     def collection(own: list[int]) -> Collection:
-        if missing := [row for row in own if labels[row] is None]:
+        if missing := [row for row in own if not labels[row]]:
             raise (UnlabelledError if len(missing) == len(own) else InputError)(f"{places(missing[0])} has no label.")
-        return Collection(Subset(images, own), [known[row] for row in own], [names[row] for row in own], classes)
+        return Collection(images, own, [labels[row] for row in own], [names[row] for row in own], classes)
 
     return {split: partial(collection, own) for split, own in rows.items()}

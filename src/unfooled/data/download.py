@@ -1,39 +1,24 @@
-"""Fetching a data set's files, and telling whole ones from damaged ones."""
+"""Fetching a data set's files, and checking them against their official checksums."""
 
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 from unfooled.errors import InputError
 from unfooled.runtime.progress import bar
 
 
-class _Meter:
-    """Our progress bar, in the shape that pooch drives."""
-
-    total = 0
-
-    def __init__(self, update: Callable[..., None]) -> None:
-        self._update = update
-
-    def update(self, count: int) -> None:
-        self._update(advance=count, total=self.total or None)
-
-    def reset(self) -> None:
-        self._update(completed=0)
-
-    def close(self) -> None:
-        """The bar's own context closes it."""
-
-
 def download(url: str, checksum: str, path: Path) -> Path:
-    """Fetch `url` to `path`. A file that fails its checksum never gets that name."""
+    """Fetch `url` to `path`. A download that fails its checksum is discarded."""
     import pooch
     import requests
 
     try:
         with bar(f"Downloading {path.name}", None) as update:
-            downloader = pooch.HTTPDownloader(progressbar=_Meter(update), chunk_size=1 << 16)
+            # Our progress bar, behind the part of tqdm's interface that pooch uses.
+            meter = SimpleNamespace(total=0, reset=lambda: update(completed=0), close=lambda: None)
+            meter.update = lambda count: update(advance=count, total=meter.total or None)
+            downloader = pooch.HTTPDownloader(progressbar=meter, chunk_size=1 << 16)
             pooch.retrieve(url, checksum, path.name, path.parent, downloader=downloader)
     except requests.RequestException as error:
         raise InputError(

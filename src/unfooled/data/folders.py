@@ -11,27 +11,24 @@ from unfooled.data.collection import Collection, Encoded, UnlabelledError
 from unfooled.data.columns import divided
 from unfooled.data.names import plain, printable, split_named
 from unfooled.errors import InputError
-from unfooled.runtime.files import MARK
+from unfooled.runtime.files import MARK, PathLike
 
-# With those that can't be read, such as a camera's own, so that they are refused by name and not silently left out.
+# These include formats that can't be read, such as raw photographs, so that those are refused and not silently skipped.
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"}
 SUFFIXES |= {".pnm", ".avif", ".jp2", ".tga", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".dcm"}
-LEFT_BY_SYSTEMS = ("__MACOSX", "__pycache__", "@eaDir")
+SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
 OUTPUTS = ("audit", "attack", "compare", "demo", "reproduce")  # the commands that write a folder
 UNLABELLED = ("images", "unknown", "unlabeled", "unlabelled", "test")  # the one folder of a split that has no classes
 DEEPEST = 16
 
 
-class Files(Encoded):
-    def __init__(self, paths: Sequence[Path]) -> None:
-        super().__init__([printable(path) for path in paths])
-        self.paths = paths
-
-    def source(self, index: int) -> Path:
-        return self.paths[index]
+def image_files(paths: Sequence[PathLike]) -> Encoded:
+    if not paths:
+        raise InputError("There are no images.")
+    return Encoded(list(map(printable, paths)), list(map(Path, paths)).__getitem__)
 
 
-def listed_files(names: Sequence[str], roots: Sequence[Path], places: Callable[[int], str]) -> Files:
+def listed_files(names: Sequence[str], roots: Sequence[Path], places: Callable[[int], str]) -> Encoded:
     """The files that a table lists, from the first of `roots` that has them. `places` names a row in a message."""
     paths = []
     for row, name in enumerate(names):
@@ -40,7 +37,7 @@ def listed_files(names: Sequence[str], roots: Sequence[Path], places: Callable[[
         if (file := next(filter(Path.is_file, files), None)) is None:
             raise InputError(f"{places(row)}: there is no file {name!r}. Paths start from the folder {roots[0]}.")
         paths.append(file)
-    return Files(paths)
+    return image_files(paths)
 
 
 def is_image(name: str) -> bool:
@@ -55,9 +52,9 @@ def _is_output(folder: Path) -> bool:
 
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The folders and the files in `folder`, in order, without our own outputs and what systems leave behind."""
+    """The folders and the files in `folder`, in order, without our own outputs and hidden or system files."""
     with os.scandir(folder) as listing:
-        found = sorted((e for e in listing if e.name[0] != "." and e.name not in LEFT_BY_SYSTEMS), key=lambda e: e.name)
+        found = sorted((e for e in listing if e.name[0] != "." and e.name not in SYSTEM_FOLDERS), key=lambda e: e.name)
     if dangling := [entry.path for entry in found if entry.is_symlink() and not Path(entry).exists()]:
         raise InputError(f"{printable(dangling[0])} is a link that leads nowhere. Mend it, or remove it.")
     folders = [folder / entry.name for entry in found if entry.is_dir()]
@@ -132,4 +129,4 @@ def _classes(folder: Path, reading: Reading) -> Splits:
     paths, labels = zip(*found, strict=True)
     names = [printable(path.relative_to(folder).as_posix()) for path in paths]
     classes = [printable(inner.name) for inner in folders]
-    return divided(Files(paths), labels, names, names.__getitem__, None, reading, classes)
+    return divided(image_files(paths), labels, names, names.__getitem__, None, reading, classes)

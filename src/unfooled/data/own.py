@@ -63,7 +63,7 @@ class Pictures(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         row = self.rows[index]
-        return self.collection.images.read(row, self.framing), self.labels[row]
+        return self.collection.images.read(self.collection.rows[row], self.framing), self.labels[row]
 
     @property
     def shape(self) -> Shape:
@@ -86,7 +86,8 @@ def _fit(
     white_level: float | None,
 ) -> list[Pictures]:
     found = distinct(splits)
-    shape, count = sizes.shape_for([each.images for each in splits], model, size), len(classes or found)
+    stored = (each.images.shape(row) for each in splits for row in each.rows)
+    shape, count = sizes.shape_for(stored, model, size), len(classes or found)
     if model is not None:
         shape, count = sizes.probe(model, shape)
     names, mapping = names_and_mapping(classes, model, count)
@@ -96,10 +97,8 @@ def _fit(
     guessed = not named and len(found) == count and not all(plain(n).isdecimal() for n in found)
     matching = Matching.of(model, count, found if guessed else names)
     labels = [matching.indices(each.labels, mapping) for each in splits]
-    names, framing = _shown(matching, labels[0], splits[0].labels), sizes.framing_for(model, shape, white_level)
-    return [
-        Pictures(each, range(len(own)), own, framing, names, guessed) for each, own in zip(splits, labels, strict=True)
-    ]
+    names, framing = _display_names(matching, labels[0], splits[0].labels), sizes.framing_for(model, shape, white_level)
+    return [Pictures(each, range(len(y)), y, framing, names, guessed) for each, y in zip(splits, labels, strict=True)]
 
 
 def read(
@@ -163,7 +162,7 @@ def read_splits(
     if "validation" in fitted:
         data = replace(data, train=whole, validation=fitted["validation"].split(place))
     test = fitted["test"].split(place) if "test" in fitted else data.test
-    # Shifts keep the class of any picture, and mirrors may not.
+    # A shift keeps the class of any image. Mirroring may change it, as it does for digits.
     shift = Augmentation(shift=min(train.shape[1:]) // 14)
     return replace(data, name=printable(path), test=test, augmentation=shift)
 
@@ -176,16 +175,6 @@ def classes_in(path: PathLike, *, split: str | None = None, label_column: str | 
     return tuple(distinct(list(choosing.for_training(splits, split, Path(path)).values())))
 
 
-def _read_all(files: folders.Files, framing: Framing) -> Tensor:
-    return torch.stack([files.read(index, framing) for index in range(len(files.paths))])
-
-
-def _files(paths: Sequence[PathLike]) -> folders.Files:
-    if not paths:
-        raise InputError("There are no images.")
-    return folders.Files(list(map(Path, paths)))
-
-
 def read_images(
     paths: Sequence[PathLike], shape: Sequence[int], crop: float = 1.0, *, white_level: float | None = None
 ) -> Tensor:
@@ -194,7 +183,7 @@ def read_images(
     `crop` is the share of each side that is then kept. `white_level` is the value of white, in files that don't have
     8 bits.
     """
-    return _read_all(_files(paths), Framing((shape[0], shape[1], shape[2]), crop, None, white_level))
+    return folders.image_files(paths).read_all(Framing((shape[0], shape[1], shape[2]), crop, None, white_level))
 
 
 def read_files(
@@ -206,12 +195,12 @@ def read_files(
     white_level: float | None = None,
 ) -> tuple[Tensor, Sequence[str] | None]:
     """Image files with no labels, as `model` takes them, and the names of its classes. See `read` for the options."""
-    files = _files(paths)
-    shape, count = sizes.probe(model, sizes.shape_for([files], model, size))
+    files = folders.image_files(paths)
+    shape, count = sizes.probe(model, sizes.shape_for(map(files.shape, range(len(paths))), model, size))
     names, mapping = names_and_mapping(classes, model, count)
     if mapping and set(mapping) != set(map(str, range(count))):
         raise InputError("Images without labels need no mapping. List the model's classes in order.")
-    return _read_all(files, sizes.framing_for(model, shape, white_level)), Matching.of(model, count, names).names
+    return files.read_all(sizes.framing_for(model, shape, white_level)), Matching.of(model, count, names).names
 
 
 def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> Data:
@@ -228,14 +217,12 @@ def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> 
         raise InputError(
             f"The network has {own}, not those of {data.name} ({', '.join(data.classes[:3])}, ...). {REMEDY}"
         )
-    indices = matching.indices(data.classes, mapping)
-    splits = {
-        name: Split(s.pixels, torch.tensor(indices)[s.labels]) for name, s in vars(data).items() if isinstance(s, Split)
-    }
-    return replace(data, classes=tuple(_shown(matching, indices, data.classes)), **splits)  # type: ignore[arg-type]
+    table = torch.tensor(indices := matching.indices(data.classes, mapping))
+    train, validation, test = (Split(s.pixels, table[s.labels]) for s in (data.train, data.validation, data.test))
+    return Data(data.name, _display_names(matching, indices, data.classes), train, validation, test, data.augmentation)
 
 
-def _shown(matching: Matching, indices: Sequence[int], labels: Sequence[str]) -> Sequence[str]:
+def _display_names(matching: Matching, indices: Sequence[int], labels: Sequence[str]) -> tuple[str, ...]:
     """The names to show for the model's classes: its own or, if it has none, the labels that stand for them."""
     own = dict(zip(indices, labels, strict=True))
-    return matching.names or [own.get(index, str(index)) for index in range(matching.count)]
+    return tuple(matching.names or (own.get(index, str(index)) for index in range(matching.count)))

@@ -14,8 +14,8 @@ from typing import Any
 
 from unfooled.data.choosing import NO_SPLITS, Reading, Splits
 from unfooled.data.collection import MOST_IMAGES, Collection, Encoded, UnlabelledError
-from unfooled.data.columns import LABELS, PATHS, as_label, divided, headed, label_heading, split_column
-from unfooled.data.folders import LEFT_BY_SYSTEMS, is_image, listed_files
+from unfooled.data.columns import LABELS, PATHS, divided, headed, label_heading, split_column
+from unfooled.data.folders import SYSTEM_FOLDERS, is_image, listed_files
 from unfooled.data.names import printable, split_named
 from unfooled.data.pictures import Source
 from unfooled.errors import InputError, require_count
@@ -36,12 +36,11 @@ def _open(path: Path) -> Any:
         raise InputError(f"{path} is cut off, or is not a Parquet file.") from error
 
 
-class Shards(Encoded):
-    """Reading goes forward a few rows at a time, and starts a file anew to go back."""
+class _ImageColumn:
+    """The images in one column of several files. It reads forward a few rows at a time, and reopens to go back."""
 
     def __init__(self, paths: Sequence[Path], counts: Sequence[int], column: str, names: Sequence[str]) -> None:
-        super().__init__(names)
-        self.paths, self.column, self.starts = paths, column, [0, *accumulate(counts)]
+        self.paths, self.column, self.names, self.starts = paths, column, names, [0, *accumulate(counts)]
         self.opened, self.first, self.cells = (0, 0), 0, list[Any]()
         self.batches: Iterator[Any] = iter(())
 
@@ -65,7 +64,7 @@ def files_in(folder: Path, depth: int = 0) -> list[Path]:
     """The Parquet files in `folder` or, if it has none, in the folders below it that hold no images."""
     files, folders = [], []
     with os.scandir(folder) as listing:
-        for entry in (each for each in listing if each.name[0] != "." and each.name not in LEFT_BY_SYSTEMS):
+        for entry in (each for each in listing if each.name[0] != "." and each.name not in SYSTEM_FOLDERS):
             if entry.name.lower().endswith(".parquet") and entry.is_file():
                 files.append(folder / entry.name)
             elif depth and is_image(entry.name):
@@ -116,11 +115,9 @@ def read_table(paths: Sequence[Path], root: Path, reading: Reading) -> Splits:
     if not reading.label_column and not headed(plain, LABELS) and split_named(first.stem) == "test":
         raise UnlabelledError(f"{first} has no column of labels. Name one with --label-column.")
     labels = label_heading(plain, named, reading, first)
-    rows = [
-        f"{printable(path.name)}, row {row}" for path, count in zip(paths, counts, strict=True) for row in range(count)
-    ]
+    rows = [f"{printable(path.name)}, row {n}" for path, count in zip(paths, counts, strict=True) for n in range(count)]
     if len(columns := (headed(embedded, PATHS) or embedded) if len(embedded) > 1 else embedded) == 1:
-        images: Encoded = Shards(paths, counts, columns[0], names := rows)
+        images = Encoded(names := rows, _ImageColumn(paths, counts, columns[0], rows).source)
     elif not embedded and (columns := headed(plain, PATHS)):
         names = [printable(name) for name in column(columns[0])]
         images = listed_files(names, [first.parent, root], rows.__getitem__)
@@ -128,11 +125,9 @@ def read_table(paths: Sequence[Path], root: Path, reading: Reading) -> Splits:
         raise InputError(f"{first} needs one column of images, or of their paths. It has: {', '.join(schema.names)}.")
     others = [heading for heading in plain if heading not in (columns[0], labels)]
     splits = split_column(others, named, first) if reading.finds_splits else None
-    if embedded:  # the files' names would be taken for each image's split
+    if embedded:  # or else `divided` would look for splits in the Parquet files' names
         splits = splits or [None] * len(rows)
-    return divided(
-        images, list(map(as_label, named(labels))), names, rows.__getitem__, splits, reading, features.get(labels, ())
-    )
+    return divided(images, named(labels), names, rows.__getitem__, splits, reading, features.get(labels, ()))
 
 
 def _features(schema: Any) -> dict[str, list[str]]:

@@ -17,21 +17,9 @@ from unfooled.errors import InputError
 from unfooled.runtime.files import PathLike
 from unfooled.runtime.inputs import ROUNDING
 
-FORMATS = (
-    "JPEG",
-    "PNG",
-    "BMP",
-    "GIF",
-    "TIFF",
-    "WEBP",
-    "PPM",
-    "AVIF",
-    "HEIF",
-    "JPEG2000",
-    "TGA",
-    "ICO",
-)  # none runs a program
-MOST_PIXELS = 89_478_485  # Pillow's own
+# Pillow decodes each of these itself. For some other formats it would run an external program.
+FORMATS = "JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF", "JPEG2000", "TGA", "ICO"
+MOST_PIXELS = 89_478_485  # Pillow's own limit
 DARKEST_WHITE = 32  # values that all lie below this are not taken for bytes
 TURNS = dict(zip(range(2, 9), (Image.Transpose(n) for n in (0, 3, 1, 5, 4, 6, 2)), strict=True))  # by EXIF orientation
 Source = PathLike | IO[bytes]
@@ -71,7 +59,7 @@ def _formats() -> list[str]:
 
 @contextmanager
 def _opened(source: Source, name: str) -> Iterator[Image.Image]:
-    """The file with only its header read. Whatever goes wrong with it inside the block is told under `name`."""
+    """The file with only its header read. A failure to read it becomes an error with `name`."""
     try:
         # Pillow warns of odd metadata, which does no harm, and of large images, which are refused here.
         with warnings.catch_warnings(action="ignore"), Image.open(source, formats=_formats()) as file:

@@ -1,19 +1,18 @@
 """The shape that image files are brought to, for a model that may not say what it takes."""
 
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from unfooled.data.collection import Images
 from unfooled.data.pictures import Framing, Shape
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.models.base import LARGEST_SIDE
+from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.prediction import predict
 
-TRAINING_SIDE, LARGEST_KEPT = 64, 128  # for a new network: the side that images get, unless all have one this small
+TRAINING_SIDE, LARGEST_KEPT = 64, 128  # a new network gets 64 × 64 images, unless all have one size of at most 128
 Size = int | tuple[int, int] | None
 
 
@@ -37,15 +36,15 @@ def framing_for(model: Any, shape: Shape, white_level: float | None = None) -> F
     return Framing(shape, crop, create_transform(shape, **settings, normalize=False), white_level)
 
 
-def shape_for(sources: Iterable[Images], model: nn.Module | None, size: Size) -> Shape:
-    """The model's shape, if it has one, or else what `size` and the images themselves say."""
+def shape_for(stored: Iterable[Shape], model: nn.Module | None, size: Size) -> Shape:
+    """The model's shape, if it has one, or else what `size` and the images' `stored` shapes say."""
     sides = (size, size) if isinstance(size, int) else size
     for side in sides or ():
         require_count("size", side, 4, most=LARGEST_SIDE)
     if (own := shape_of(model)) is not None:
         return own[0], *(sides or own[1:])
     shapes: set[Shape] = set()
-    for shape in chain.from_iterable(each.shapes() for each in sources):
+    for shape in stored:
         shapes.add(shape)
         if shape[0] == 3 and (sides or len({each[1:] for each in shapes}) > 1):
             break  # the others can't change the outcome
@@ -59,12 +58,11 @@ def shape_for(sources: Iterable[Images], model: nn.Module | None, size: Size) ->
 
 
 def count_classes(model: nn.Module, shape: Shape) -> int:
-    try:
+    with model_may_fail() as failures:  # a model's own check of the size may raise anything
         return predict(model, torch.zeros(2, *shape), seed=0).shape[1]
-    except InputError:
-        raise
-    except (AssertionError, ValueError, IndexError, TypeError) as error:  # as a model's own check of the size raises
-        raise InputError(f"The model failed on images of shape {shape}: {error}") from error
+    if isinstance(error := failures[0], InputError):
+        raise error
+    raise InputError(f"The model failed on images of shape {shape}: {error}") from error
 
 
 def probe(model: nn.Module, shape: Shape) -> tuple[Shape, int]:

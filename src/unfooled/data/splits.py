@@ -13,11 +13,8 @@ from unfooled.runtime.inputs import gathered, require_classes
 from unfooled.runtime.storage import Pixels, as_floats, selected
 
 
-def to_float(pixels: Tensor) -> Tensor:
-    return as_floats(pixels).float()
-
-
 def spaced(count: int, total: int) -> list[int]:
+    """At most `count` evenly spaced indices below `total`."""
     return [n * total // min(count, total) for n in range(min(count, total))]
 
 
@@ -34,7 +31,7 @@ class Split:
     @property
     def images(self) -> Tensor:
         """The images as floats in [0, 1]."""
-        return to_float(self.pixels[:]).to(self.labels.device)
+        return as_floats(self.pixels[:]).to(self.labels.device, torch.float32)
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unfooled.data.choosing import Reading, Splits
-from unfooled.data.columns import LABELS, PATHS, SPLITS, as_label, divided, headed, label_heading, split_column
+from unfooled.data.columns import LABELS, PATHS, SPLITS, divided, headed, label_heading, split_column
 from unfooled.data.folders import SUFFIXES, is_image, listed_files
 from unfooled.data.names import printable
 from unfooled.errors import InputError
@@ -28,7 +28,7 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST:
         raise InputError(f"{path} is larger than {LARGEST >> 20} MB, which is the limit.")
     readings = from_bytes(path.read_bytes(), cp_isolation=["ascii", "utf_8", "utf_16", "cp1252"], threshold=1)
-    text = next((each for each in readings if each.encoding == "utf_8"), readings.best())  # valid UTF-8 is no accident
+    text = next((each for each in readings if each.encoding == "utf_8"), readings.best())  # prefer UTF-8
     if text is None:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     return str(text)
@@ -72,7 +72,7 @@ def _layout(text: str) -> Layout | None:
 
 
 def read(path: Path, reading: Reading) -> Splits:
-    """Paths are relative to the file's folder. Without other separators, a space parts a path from its label."""
+    """Paths are relative to the file's folder. Without other separators, a space separates a path from its label."""
     text = read_text(path)
     try:
         if (layout := _layout(text)) is None:
@@ -95,14 +95,7 @@ def read(path: Path, reading: Reading) -> Splits:
     splits = split_column(others, table.__getitem__, path) if reading.finds_splits else None
     names = list(map(printable, table[paths]))
     files = listed_files(table[paths], [path.parent], lambda row: f"{path}, line {lines[row]}")
-    return divided(
-        files,
-        list(map(as_label, table[labels])),
-        names,
-        lambda row: f"{path}, line {lines[row]}: {names[row]}",
-        splits,
-        reading,
-    )
+    return divided(files, table[labels], names, lambda row: f"{path}, line {lines[row]}: {names[row]}", splits, reading)
 
 
 def _body(text: str, layout: Layout, path: Path) -> tuple[list[int], list[list[str]]]:

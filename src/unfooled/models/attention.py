@@ -55,11 +55,7 @@ class RecurrentAttention(Architecture):
             scales = 1 + max(0, math.ceil(math.log2(0.6 * max(*shape[1:], 1) / patch)))
         super().__init__(shape, classes, glimpses=glimpses, patch=patch, scales=scales, rollouts=rollouts)
         require_size("spread", spread)
-        if (
-            glimpses > MOST_GLIMPSES
-            or rollouts > MOST_ROLLOUTS
-            or math.log2(patch) + scales - 1 > math.log2(WIDEST_PATCH)
-        ):
+        if glimpses > MOST_GLIMPSES or rollouts > MOST_ROLLOUTS or patch > WIDEST_PATCH >> (scales - 1):
             raise InputError(
                 f"The limits are {MOST_GLIMPSES} glimpses, {MOST_ROLLOUTS} rollouts, "
                 f"and {WIDEST_PATCH} pixels for the widest patch."
@@ -87,20 +83,18 @@ class RecurrentAttention(Architecture):
         steps = []
         for number in range(self.glimpses):
             mean = self.policy(state).to(images.dtype).tanh()
-            location = (
-                torch.rand_like(mean) * 2 - 1 if self.random_looks else mean + self.spread * torch.randn_like(mean)
-            )
-            location = location.detach() if detach else location
+            drawn = torch.rand_like(mean) * 2 - 1 if self.random_looks else mean + self.spread * torch.randn_like(mean)
+            location = drawn.detach() if detach else drawn
             steps.append((location, mean, state))
             seen = retina(location, smooth=smooth).unflatten(2, (self.scales, -1, self.patch**2, 1))
             seen = seen if reach is None or number < reach else seen.detach()
             both = torch.cat([self.what(self.normalize(seen).flatten(2)), self.where(location.clamp(-1, 1))], 2)
             glimpse = self.glimpse(both.relu()).relu()
             gates = self.gates(torch.cat([glimpse, state.to(glimpse.dtype)], 2))
-            switches, candidate = gates.split([3 * 256, 256], 2)
-            enter, forget, show = switches.sigmoid().chunk(3, 2)
-            cell = torch.addcmul(enter * candidate.tanh(), forget, cell.to(forget.dtype))
-            state = show * cell.tanh()
+            sigmoid_gates, candidate = gates.split([3 * 256, 256], 2)
+            input_gate, forget_gate, output_gate = sigmoid_gates.sigmoid().chunk(3, 2)
+            cell = input_gate * candidate.tanh() + forget_gate * cell.to(forget_gate.dtype)
+            state = output_gate * cell.tanh()
         return Rollout(self.head(state), *(torch.stack(column, 2) for column in zip(*steps, strict=True)))
 
     def _scores(self, images: Tensor, rollouts: int, smooth: bool = False) -> Tensor:

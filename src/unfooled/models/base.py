@@ -12,10 +12,11 @@ from unfooled.errors import InputError, require_count
 LARGEST_SIDE, MOST_CHANNELS = 4096, 1024
 
 
-def require_shape(shape: Sequence[int]) -> None:
+def require_shape(shape: Sequence[int], least_side: int = 1) -> None:
     """Require the (channels, height, width) of images that a model can be said to take."""
-    if len(shape) != 3:
-        raise InputError(f"shape must be (channels, height, width), not {tuple(shape)}.")
+    if len(shape) != 3 or min(shape[1:]) < least_side:
+        least = f"at least {least_side} × {least_side}"
+        raise InputError(f"shape must be (channels, height, width), {least}, not {tuple(shape)}.")
     require_count("The number of channels", shape[0], most=MOST_CHANNELS)
     for side in shape[1:]:
         require_count("Each side of the images", side, most=LARGEST_SIDE)
@@ -44,9 +45,7 @@ class Architecture(nn.Module):
 
     def __init__(self, shape: Sequence[int], classes: int, **sizes: int) -> None:
         super().__init__()
-        if len(shape) != 3 or shape[0] < 1 or min(shape[1:]) < 4:
-            raise InputError(f"shape must be (channels, height, width), at least 4 × 4, not {tuple(shape)}.")
-        require_shape(shape)
+        require_shape(shape, least_side=4)
         require_count("classes", classes, 2)
         for name, size in sizes.items():
             require_count(name, size)
@@ -58,9 +57,8 @@ class Architecture(nn.Module):
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that build this network again. One that is an attribute too may have been changed since."""
-        return {name: vars(self).get(name, value) for name, value in self._settings.items()} | {
-            "shape": list(self.shape)
-        }
+        current = {name: vars(self).get(name, value) for name, value in self._settings.items()}
+        return current | {"shape": list(self.shape)}
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.children():

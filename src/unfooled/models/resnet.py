@@ -20,7 +20,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # The same function as a strided 1 × 1 convolution, whose weight gradient crashes PyTorch 2.13 on a CPU with
-        # several threads, the channels last, and fewer than 16 of them.
+        # several threads, the channels last, and fewer than 16 channels.
         kept = x if self.stride == 1 else x[:, :, :: self.stride, :: self.stride]
         return (self.body(x) + self.shortcut(kept)).relu()
 

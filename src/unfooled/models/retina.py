@@ -18,8 +18,8 @@ class Retina:
 
     def __init__(self, images: Tensor, patch: int, scales: int) -> None:
         count, channels, height, width = images.shape
-        margin = patch * 2 ** (scales - 1) // 2 + 1
-        level = F.pad(images, [margin] * 4)
+        padding = patch * 2 ** (scales - 1) // 2 + 1
+        level = F.pad(images, [padding] * 4)
         self.stride, area = level.shape[3], level.shape[2] * level.shape[3]
         levels, offsets, start = [level.view(count, -1)], [], 0
         count_to = partial(torch.arange, device=images.device)  # a copy from the CPU would wait for a GPU
@@ -28,7 +28,7 @@ class Retina:
                 half = 2 ** (scale - 1)
                 pairs = levels[-1][:, :-half] + levels[-1][:, half:]
                 levels.append((pairs[:, : -half * self.stride] + pairs[:, half * self.stride :]) / 4)
-            steps = count_to(patch) * 2**scale + margin - patch * 2**scale // 2
+            steps = count_to(patch) * 2**scale + padding - patch * 2**scale // 2
             offsets.append(start + count_to(channels)[:, None, None] * area + steps[:, None] * self.stride + steps)
             start += levels[-1].shape[1]
         self.pixels, self.offsets = torch.cat(levels, 1), torch.stack(offsets).flatten()
@@ -38,7 +38,7 @@ class Retina:
         """Locations in pixels."""
         return (locations.clamp(-1, 1) + 1) * (self.last / 2)
 
-    def _cut(self, centres: Tensor) -> Tensor:
+    def _gather(self, centres: Tensor) -> Tensor:
         whole = centres.detach().nan_to_num(0).long()
         places = (whole[..., :1] * self.stride + whole[..., 1:]) + self.offsets
         return self.pixels.gather(1, places.view(len(self.pixels), -1)).view(places.shape)
@@ -50,13 +50,8 @@ class Retina:
         """
         centres = self.centres(locations)
         if not smooth:
-            return self._cut(centres.detach() + 0.5)
+            return self._gather(centres.detach() + 0.5)
         corner = torch.minimum(centres.detach().floor(), self.last - 1)
         down, across = (centres - corner).to(self.pixels.dtype).split(1, -1)
-        upper, lower = (
-            torch.lerp(
-                self._cut(corner + corner.new_tensor([row, 0])), self._cut(corner + corner.new_tensor([row, 1])), across
-            )
-            for row in (0, 1)
-        )
-        return torch.lerp(upper, lower, down)
+        around = [self._gather(corner + corner.new_tensor([row, column])) for row in (0, 1) for column in (0, 1)]
+        return torch.lerp(around[0].lerp(around[1], across), around[2].lerp(around[3], across), down)

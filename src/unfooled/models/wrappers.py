@@ -1,4 +1,4 @@
-"""Modules that stand around a network, and that a checkpoint can put around it again."""
+"""Modules that wrap a network, and that a checkpoint can rebuild."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ class Wrapper(nn.Module):
     """Each argument of `__init__` after `net` is kept as an attribute of the same name, and saved."""
 
     name: ClassVar[str]
-    # The network's, unless the wrapper has its own.
+    # These attributes are looked up on the network, unless the wrapper has its own.
     INHERITED = ("shape", "crop", "crop_mode", "interpolation", "class_names", "class_aliases", "weights_used")
 
     def __init__(self, net: nn.Module) -> None:
@@ -64,8 +64,8 @@ class Prepared(Wrapper):
         bgr: bool = False,
     ) -> None:
         super().__init__(net)
-        for spread in std:
-            require_size("std", spread)
+        for value in std:
+            require_size("std", value)
         if max(*map(abs, mean), *std) > 1:
             raise InputError(f"mean and std are for images in [0, 1], not {mean} and {std}. Divide them by 255.")
         self.mean, self.std = list(mean), list(std)
