@@ -29,3 +29,8 @@ def test_every_setting_of_the_vote_is_searched_unless_it_is_fixed(checkpoint, di
     assert choice.model.settings == choice.chosen.settings
     with pytest.raises(uf.InputError, match="no setting 'speed'"):
         uf.defend(uf.load(checkpoint), digits, THREAT, images=4, fixed={"speed": 1})
+
+
+def test_a_radius_for_each_image_is_refused(checkpoint, digits):
+    with pytest.raises(uf.InputError, match="one radius for all images"):
+        uf.defend(uf.load(checkpoint), digits, uf.Linf([0.1, 0.2]), images=2)

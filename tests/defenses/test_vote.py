@@ -11,7 +11,8 @@ from literal_vote import answer, literal_vote, smoothed
 from torch import nn
 
 import unfooled as uf
-from unfooled.defenses import KernelVote, counting, median, vote
+from unfooled.defenses import KernelVote, counting, kernels, median, vote
+from unfooled.runtime.view import View
 
 
 def build(net=None, **settings):
@@ -46,7 +47,7 @@ def test_it_answers_as_the_literal_version_does(images, settings):
 def test_matrices_that_are_too_large_to_keep_give_the_same_copies(images, monkeypatch):
     model = build()
     draws = model.draw(images)
-    monkeypatch.setattr(vote, "MOST_KEPT", 0)
+    monkeypatch.setattr(vote, "CACHE_BYTES", 0)
     assert (model.with_settings().copies(images, draws) - model.copies(images, draws)).abs().mean() < 1e-4
 
 
@@ -235,3 +236,16 @@ def test_a_class_with_no_sample_is_named(images):
         KernelVote(net, x, (y + 1) % 4)
     with pytest.raises(uf.InputError, match="never runs"):
         build(Lambda(lambda x, net, _: net(x), net, nn.ReLU()), layers=["parts.1"])
+
+
+def test_an_optimised_copy_is_not_used_if_it_changes_the_matrices_of_any_image(images, monkeypatch):
+    def spoiled(view, sample):
+        def model(x):
+            return view.run(torch.cat([x[:1], x[1:] / 2]))
+
+        return View.of(Lambda(model), sample, None)
+
+    model = build()
+    draws = model.draw(images)
+    monkeypatch.setattr(kernels, "optimized", spoiled)
+    assert (model.with_settings().copies(images, draws) - model.copies(images, draws)).abs().mean() < 1e-3

@@ -79,7 +79,7 @@ class JPEG(Filtered):
         if x.shape[1] not in (1, 3):
             raise InputError(f"JPEG takes grey or RGB images, and these have {x.shape[1]} channels.")
         pixels = to_bytes(x.detach().clamp(0, 1)).permute(0, 2, 3, 1).contiguous().cpu()
-        with torch._C.DisableTorchFunction():  # a tracer need only see what goes in and what comes out
+        with torch._C.DisableTorchFunction():  # the audit's tracer need only see the input and the output
             decoded = torch.stack([self._compressed(image) for image in pixels]).permute(0, 3, 1, 2).contiguous()
         return with_gradient_of(decoded.to(x) / 255, x)
 

@@ -1,4 +1,4 @@
-"""The rule of the vote, and how many more copies it needs to hear.
+"""The rule of the vote, and how many more copies it needs.
 
 `ballots` has a row for each image, with its copies' labels, and -1 for a copy that has not been made. `logits` are the
 bare network's. A tie between labels goes to the one with the higher logit.
@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 
-def _standings(logits: Tensor, ballots: Tensor) -> Tensor:
-    """For each class, its votes times the number of classes, plus its rank by logit. The bare answer is out."""
+def _priorities(logits: Tensor, ballots: Tensor) -> Tensor:
+    """For each class, its votes times the number of classes, plus its rank by logit. The bare answer comes last."""
     classes = logits.shape[1]
     votes = ballots.new_zeros(len(ballots), classes + 1).scatter_add_(1, ballots + 1, torch.ones_like(ballots))
-    standings = votes[:, 1:] * classes + logits.argsort(dim=1, stable=True).argsort(dim=1)
-    return standings.scatter_(1, logits.argmax(1, keepdim=True), -(2**40))
+    priorities = votes[:, 1:] * classes + logits.argsort(dim=1, stable=True).argsort(dim=1)
+    return priorities.scatter_(1, logits.argmax(1, keepdim=True), -(2**40))
 
 
 def decide(logits: Tensor, ballots: Tensor, quorum: int) -> Tensor:
     """The commonest label other than the bare answer, if at least `quorum` copies have it; else the bare answer."""
-    standing, leader = _standings(logits, ballots).max(1)
-    return torch.where(standing // logits.shape[1] >= quorum, leader, logits.argmax(1))
+    priority, winner = _priorities(logits, ballots).max(1)
+    return torch.where(priority // logits.shape[1] >= quorum, winner, logits.argmax(1))
 
 
 def still_needed(logits: Tensor, ballots: Tensor, quorum: int) -> Tensor:
-    """The fewest further copies that could settle each vote. It is 0 where the others can't change the answer."""
+    """The fewest further copies that could settle each vote. It is 0 where no copy can change the answer."""
     classes, left = logits.shape[1], (ballots < 0).sum(1)
-    first, second = _standings(logits, ballots).topk(2, dim=1).values.unbind(1)
-    short = quorum - first // classes
-    to_keep = left - short + 1
-    to_overrule = torch.maximum(short, (second + left * classes - first) // (2 * classes) + 1)
+    first, second = _priorities(logits, ballots).topk(2, dim=1).values.unbind(1)
+    missing = quorum - first // classes
+    to_keep = left - missing + 1
+    to_overrule = torch.maximum(missing, (second + left * classes - first) // (2 * classes) + 1)
     return torch.minimum(torch.minimum(to_keep, to_overrule), left).clamp_min(0)

@@ -19,11 +19,12 @@ from unfooled.threats import L1
 from unfooled.threats.geometry import per_image
 
 Matrices = dict[str, Tensor]  # for each layer, V Vᵀ + e of each image
+TOLERANCE = 0.01  # relative, between the matrices of the network and of its optimised copy
 
 
 @dataclass(frozen=True)
 class Transformation:
-    """The settings that `KernelVote` describes."""
+    """The settings of the vote's RMSprop steps. `KernelVote` describes each of them."""
 
     layers: tuple[str, ...]
     e: float
@@ -61,7 +62,7 @@ def stages(net: nn.Module, images: Any) -> list[str]:
 
     def note(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
         is_map = isinstance(output, Tensor) and output.ndim == 4 and output.shape[2:].numel() > 1
-        if is_map and (found or output.shape[1] != images.shape[1]):  # what comes before is still an image
+        if is_map and (found or output.shape[1] != images.shape[1]):  # skip layers that only prepare the image
             found.setdefault(name, module)
 
     copy = shallow_copy(net, {})
@@ -85,12 +86,15 @@ class _DeepestLayerError(Exception):
 
 
 class Matcher:
-    """Works on a private copy of `net`, in eval mode, tuned wherever that leaves the chosen layers' outputs alone."""
+    """Computes kernel matrices, and moves images toward them, on a private copy of `net` in eval mode.
+
+    The copy is optimised for speed if it then gives the same scores and matrices on the images `sample`.
+    """
 
     def __init__(self, net: nn.Module, settings: Transformation, sample: Tensor) -> None:
         self.settings = settings
         self._visit: Callable[[str, Tensor], None] | None = None
-        self._ahead: set[str] = set()
+        self._remaining: set[str] = set()
         copy = shallow_copy(net, {}).eval()
         for module in copy.modules():  # autograd refuses tensors that were made in inference mode
             stores: tuple[dict[str, Any], ...] = module._parameters, module._buffers
@@ -98,27 +102,32 @@ class Matcher:
                 store.update({name: t.clone() for name, t in store.items() if t is not None and t.is_inference()})
         layers = {name: m for name, m in copy.named_modules() if name and not isinstance(m, torch.jit.ScriptModule)}
         for name in settings.layers:
-            choose("layer", name, layers).register_forward_hook(partial(self._reached, name))
-        self.view = optimized(View.of(copy, sample, None), sample)
+            choose("layer", name, layers).register_forward_hook(partial(self._on_output, name))
+        self.view = plain = View.of(copy, sample, None)
+        expected = self.matrices(sample)
+        self.view = optimized(plain, sample)  # which compares only the scores
+        found = self.matrices(sample)
+        if not all((found[name] - each).norm() <= TOLERANCE * each.norm() for name, each in expected.items()):
+            self.view = plain
         self.graph = CudaGraph(net) if sample.is_cuda else None
 
-    def _reached(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        if self._visit is None or name not in self._ahead:  # a module that runs twice counts the first time
+    def _on_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        if self._visit is None or name not in self._remaining:  # a module that runs twice counts the first time
             return
         if not isinstance(output, Tensor) or output.ndim < 2:
             raise InputError(f"The layer {name!r} gives {type(output).__name__}, not feature maps.")
-        self._ahead.remove(name)
+        self._remaining.remove(name)
         self._visit(name, output)
-        if not self._ahead:
+        if not self._remaining:
             raise _DeepestLayerError
 
-    def _walk(self, x: Tensor, visit: Callable[[str, Tensor], None]) -> None:
+    def _run_layers(self, x: Tensor, visit: Callable[[str, Tensor], None]) -> None:
         """Run the network as far as the deepest chosen layer, and show each one's output to `visit`."""
-        self._visit, self._ahead = visit, set(self.settings.layers)
+        self._visit, self._remaining = visit, set(self.settings.layers)
         try:
             with suppress(_DeepestLayerError):
                 self.view.run(x)
-                raise InputError(f"The layer {min(self._ahead)!r} never runs, so it has no feature maps.")
+                raise InputError(f"The layer {min(self._remaining)!r} never runs, so it has no feature maps.")
         finally:
             self._visit = None
 
@@ -127,14 +136,18 @@ class Matcher:
         return maps, (maps @ maps.mT).add_(self.settings.e)
 
     def matrices(self, images: Tensor) -> Matrices:
+        """V Vᵀ + e of each image, at each chosen layer."""
         parts: dict[str, list[Tensor]] = {name: [] for name in self.settings.layers}
         with torch.no_grad():
             for batch in images.split(self.view.batch_size):
-                self._walk(batch, lambda name, output: parts[name].append(self._gram(output)[1]))
+                self._run_layers(batch, lambda name, output: parts[name].append(self._gram(output)[1]))
         return {name: torch.cat(matrices) for name, matrices in parts.items()}
 
     def _gradient(self, x: Tensor, goals: Matrices, scale: Tensor) -> Tensor:
-        """Of the summed squared differences, up to a factor. The kernel's part is by hand: one product, not three."""
+        """The gradient of the summed squared differences from the `goals`, up to a constant factor.
+
+        The kernel's derivative is written out, which saves two of autograd's three matrix products.
+        """
         edges, errors, d = [], [], self.settings.d
 
         def visit(name: str, output: Tensor) -> None:
@@ -142,10 +155,10 @@ class Matcher:
             lower = gram.mul_(scale) ** (d - 1) if d > 1 else None
             error = gram.mul_(scale).sub_(goals[name]) if lower is None else (lower * gram - goals[name]).mul_(lower)
             if output.requires_grad:
-                edges.append(get_gradient_edge(output))  # unlike `output`, this outlasts a ReLU in place
+                edges.append(get_gradient_edge(output))  # an in-place ReLU would change `output`, but not this
                 errors.append((maps.mT @ error).mT.reshape(output.shape).to(output.dtype))
 
-        self._walk(leaf := x.detach().requires_grad_(), visit)
+        self._run_layers(leaf := x.detach().requires_grad_(), visit)
         if not edges:
             raise InputError("No gradient leads from the chosen layers to the image, so the vote can't transform it.")
         return torch.autograd.grad(edges, leaf, errors)[0]
@@ -155,7 +168,7 @@ class Matcher:
         columns, count = (origin, noise, *(targets[name] for name in self.settings.layers)), len(origin)
         if self.graph is None:
             return self._transform(*columns)
-        unit = max(32, 2 ** count.bit_length() // 4)  # few sizes: each needs cuDNN's plans, and a graph
+        unit = max(32, 2 ** count.bit_length() // 4)  # pad to a few sizes, since each needs its own graph
         size = max(count, min(-(-count // unit) * unit, self.view.batch_size))
         rows = torch.arange(size, device=origin.device).clamp_max_(count - 1)
         padded = [column[rows] for column in columns]

@@ -22,22 +22,21 @@ def choose_samples(net: nn.Module, images: Any, labels: Any, each: int, seed: in
     classes = predict(net, pixels[:1], seed=0).shape[1]
     require_classes(labels := labels.cpu(), classes)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(derive_seed("samples", seed)))
-    queues = order[labels[order].argsort(stable=True)].split(labels.bincount(minlength=classes).tolist())
+    by_class = order[labels[order].argsort(stable=True)].split(labels.bincount(minlength=classes).tolist())
     samples = []
-    for label, queue in enumerate(queues):
-        right: list[Tensor] = []
-        for rows in queue.split(2 * each) if len(queue) else ():
+    for label, candidates in enumerate(by_class):
+        correct: list[Tensor] = []
+        for rows in candidates.split(2 * each) if len(candidates) else ():
             smooth = median(place(as_images(pixels[rows]), net))
-            right += smooth[predict(net, smooth, seed=0).argmax(1) == label].unbind()
-            if len(right) >= each:
+            correct += smooth[predict(net, smooth, seed=0).argmax(1) == label].unbind()
+            if len(correct) >= each:
                 break
-        if not right:
+        if not correct:
             names = getattr(net, "class_names", ())
             name = f"{label} ({names[label]})" if label < len(names) and names[label] != str(label) else label
-            cause = f"the network gets none of its {len(queue)} right" if len(queue) else "there are none"
-            raise InputError(
-                f"The vote needs a correctly classified, smoothed training image of class {name}, but {cause}."
-            )
-        samples.append(torch.stack(right[:each]))
+            cause = f"the network gets none of its {len(candidates)} right" if len(candidates) else "there are none"
+            needed = f"a correctly classified, smoothed training image of class {name}"
+            raise InputError(f"The vote needs {needed}, but {cause}.")
+        samples.append(torch.stack(correct[:each]))
     counts = torch.tensor([len(chosen) for chosen in samples], device=samples[0].device)
     return torch.cat(samples), torch.repeat_interleave(counts)

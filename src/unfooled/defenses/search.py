@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.attacks import BIM, EOT, Function
-from unfooled.data import Data, Split
+from unfooled.data import Data
 from unfooled.defenses import DEFENSES, KernelVote, MedianFilter, counting
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.models import Wrapper
@@ -66,26 +66,27 @@ def defend(
     those that chose the winner, so they flatter it: audit the result on test images.
     """
     kind, threat = choose("defence", defense, DEFENSES), require_threat(threat)
+    require_size("The radius", threat.eps, zero=True)  # `eps` refuses none, or several
     require_size("clean_loss", clean_loss, zero=True, most=1)
     require_count("images", images)
     if not len(data.validation):
         raise InputError("The data has no validation images to choose settings on.")
     validation = data.validation.spread(images)
     with torch.inference_mode(False), borrowed(net):
-        search = _Search(net, validation, threat, clean_loss, seed, on_trial)
-        with seeded_torch(derive_seed("defend", seed), search.x.device):
+        x = place(validation.pixels[:], net)
+        search = _Search(net, x, validation.labels.to(x.device), threat, clean_loss, seed, on_trial)
+        with seeded_torch(derive_seed("defend", seed), x.device):
             if kind is KernelVote:
-                model, chosen = search.votes(
-                    KernelVote(net, data.train.pixels, data.train.labels, seed=seed), fixed or {}
-                )
+                vote = KernelVote(net, data.train.pixels, data.train.labels, seed=seed)
+                model, chosen = search.votes(vote, fixed or {})
             else:
                 model, chosen = search.filters(kind, fixed or {})
     return Choice(model, chosen, search.bare, search.trials, chosen.clean >= search.least_clean)
 
 
-def accuracy(right: Tensor) -> float:
-    """The share of `right` that is true."""
-    return int(right.sum()) / len(right)
+def accuracy(correct: Tensor) -> float:
+    """The share of `correct` that is true."""
+    return int(correct.sum()) / len(correct)
 
 
 class _Joint(MedianFilter):
@@ -95,41 +96,39 @@ class _Joint(MedianFilter):
         return (super().forward(x) + scores_of(self.net(x), len(x))) / 2
 
 
+@dataclass
 class _Search:
-    """An image counts as robust if it is right as it is, and under each of the attacks."""
+    """An image counts as robust if it is classified correctly both as it is and under each of the attacks."""
 
-    def __init__(
-        self,
-        net: nn.Module,
-        validation: Split,
-        threat: Threat,
-        clean_loss: float,
-        seed: int,
-        on_trial: Callable[[Trial], None] | None,
-    ) -> None:
-        self.net, self.threat, self.seed, self.on_trial = net, threat, seed, on_trial
-        self.x = place(validation.pixels[:], net)
-        self.y = validation.labels.to(self.x.device)
+    net: nn.Module
+    x: Tensor
+    y: Tensor
+    threat: Threat
+    clean_loss: float
+    seed: int
+    on_trial: Callable[[Trial], None] | None
+
+    def __post_init__(self) -> None:
         self.trials: list[Trial] = []
-        self.static = self._attack(net, net)
-        clean = self._right(net, self.x)
-        self.bare = Trial({}, accuracy(clean), accuracy(clean & self._right(net, self.static)), final=True)
-        self.least_clean = self.bare.clean - clean_loss - 1e-9
+        self.bare_examples = self._attack(self.net, self.net)
+        clean, attacked = (self._correct(self.net, x) for x in (self.x, self.bare_examples))
+        self.bare = Trial({}, accuracy(clean), accuracy(clean & attacked), final=True)
+        self.least_clean = self.bare.clean - self.clean_loss - 1e-9
 
     def _attack(self, model: nn.Module, via: nn.Module, rows: Tensor | slice = slice(None), steps: int = 20) -> Tensor:
         """BIM's last iterate. Stopping at the first mistake would leave examples that are easy to undo."""
-        attack = BIM(steps, 2.5 * self.threat.eps / steps or None)
+        attack = BIM(steps, self.threat.path_length * self.threat.eps / steps or None)
         return attack(model, self.x[rows], self.y[rows], self.threat, via=via, seed=self.seed).examples
 
-    def _right(self, model: nn.Module, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    def _correct(self, model: nn.Module, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         return predict(model, x).argmax(1) == self.y[rows]
 
-    def _merit(self, trial: Trial) -> tuple[float, ...]:
-        """Between equally accurate votes, the one with fewer steps and layers wins."""
+    def _rank(self, trial: Trial) -> tuple[float, ...]:
+        """Sort by clean accuracy up to its limit, then by robust accuracy, clean accuracy, and least work."""
         work = trial.settings.get("steps", 0) * len(trial.settings.get("layers", ()))
         return min(trial.clean, self.least_clean), trial.robust, trial.clean, -work
 
-    def _note(self, trial: Trial) -> Trial:
+    def _record(self, trial: Trial) -> Trial:
         self.trials.append(trial)
         if self.on_trial:
             self.on_trial(trial)
@@ -142,18 +141,18 @@ class _Search:
         results = []
         for value in [fixed[name]] if fixed else values:
             model = kind(self.net, **{name: value})
-            clean = self._right(model, self.x)
+            clean = self._correct(model, self.x)
             random = not torch.equal(predict(model, self.x[:2]), predict(model, self.x[:2]))
             adaptive = self._attack(model, EOT(model, 4) if random else model)
-            robust = clean & self._right(model, self.static) & self._right(model, adaptive)
-            results.append((model, self._note(Trial(model.settings, accuracy(clean), accuracy(robust), final=True))))
-        return max(results, key=lambda result: self._merit(result[1]))
+            robust = clean & self._correct(model, self.bare_examples) & self._correct(model, adaptive)
+            results.append((model, self._record(Trial(model.settings, accuracy(clean), accuracy(robust), final=True))))
+        return max(results, key=lambda result: self._rank(result[1]))
 
     def votes(self, vote: KernelVote, fixed: Mapping[str, Any]) -> tuple[Wrapper, Trial]:
         """Change one group of settings at a time, and keep a change that helps.
 
         Every copy stays near the smoothed input, so an attack on the bare and the smoothed network together adapts to
-        any settings, and is made once. The finalists then also meet scenario B, which costs a hundred times more.
+        any settings, and is made once. The finalists are then also attacked in scenario B, which is far slower.
         """
         joint = self._attack(self.net, _Joint(self.net))
         vote = vote.with_settings(**fixed)
@@ -162,30 +161,29 @@ class _Search:
         for change in _changes(vote):
             if not change.keys() & fixed.keys():
                 results.append(self._screen(vote.with_settings(**best[0].settings | change), joint, quorums))
-                best = max(best, results[-1], key=lambda result: self._merit(result[0]))
+                best = max(best, results[-1], key=lambda result: self._rank(result[0]))
         finals = []
-        for trial, robust in sorted(results, key=lambda result: self._merit(result[0]), reverse=True)[:FINALISTS]:
+        for trial, robust in sorted(results, key=lambda result: self._rank(result[0]), reverse=True)[:FINALISTS]:
             model = vote.with_settings(**trial.settings)
             if len(rows := robust.nonzero()[:, 0]):
-                robust[rows] = self._right(model, self._attack(model, Function(model.committee), rows, 10), rows)
-            finals.append((model, self._note(replace(trial, robust=accuracy(robust), final=True))))
-        return max(finals, key=lambda result: self._merit(result[1]))
+                robust[rows] = self._correct(model, self._attack(model, Function(model.committee), rows, 10), rows)
+            finals.append((model, self._record(replace(trial, robust=accuracy(robust), final=True))))
+        return max(finals, key=lambda result: self._rank(result[1]))
 
     def _screen(self, vote: KernelVote, joint: Tensor, quorums: Sequence[int]) -> tuple[Trial, Tensor]:
-        """The best quorum for these settings, and the images that stand with it. One set of ballots serves them all."""
-        right = torch.ones(len(quorums), len(self.x), dtype=torch.bool, device=self.x.device)
-        for x in self.x, joint, self.static:
-            for rows in right.any(0).nonzero()[:, 0].split(default_batch_size(x)) if right.any() else ():
+        """The best quorum for these settings, and which images are robust with it. All quorums share the ballots."""
+        correct = torch.ones(len(quorums), len(self.x), dtype=torch.bool, device=self.x.device)
+        for x in self.x, joint, self.bare_examples:
+            for rows in correct.any(0).nonzero()[:, 0].split(default_batch_size(x)) if correct.any() else ():
                 logits, ballots = predict(self.net, x[rows]), vote.ballots(x[rows])
-                right[:, rows] &= torch.stack([counting.decide(logits, ballots, q) for q in quorums]) == self.y[rows]
+                correct[:, rows] &= torch.stack([counting.decide(logits, ballots, q) for q in quorums]) == self.y[rows]
             if x is self.x:
-                clean = [accuracy(row) for row in right]
-                right[torch.tensor(clean) < min(self.least_clean, max(clean))] = False  # of no further interest
-        trials = [
-            Trial(vote.settings | {"quorum": q}, c, accuracy(r)) for q, c, r in zip(quorums, clean, right, strict=True)
-        ]
-        best = max(range(len(trials)), key=lambda number: self._merit(trials[number]))
-        return self._note(trials[best]), right[best]
+                clean = [accuracy(row) for row in correct]
+                correct[torch.tensor(clean) < min(self.least_clean, max(clean))] = False  # too costly to be chosen
+        robust = [accuracy(row) for row in correct]
+        trials = [Trial(vote.settings | {"quorum": q}, c, r) for q, c, r in zip(quorums, clean, robust, strict=True)]
+        best = max(range(len(trials)), key=lambda number: self._rank(trials[number]))
+        return self._record(trials[best]), correct[best]
 
 
 def _changes(vote: KernelVote) -> Iterator[dict[str, Any]]:
@@ -194,7 +192,7 @@ def _changes(vote: KernelVote) -> Iterator[dict[str, Any]]:
     yield {"layers": layers[: -(-len(layers) // 2)]}
     yield {"steps": 4}
     yield {"layers": layers[len(layers) // 2 :]}
-    for c2 in 0.01, 0.05, 0.15:  # with a c1 that binds as it does in the paper
+    for c2 in 0.01, 0.05, 0.15:  # c1 is half of what c2 allows, as in the paper
         yield {"c1": round(pixels * c2 / 2, 2), "c2": c2}
     yield {"c1": round(pixels * 0.002, 2)}
     yield {"e": 1.0, "d": 2}

@@ -9,7 +9,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from unfooled.data.splits import spaced
 from unfooled.defenses import counting
 from unfooled.defenses.kernels import Matcher, Matrices, Transformation, layer_names, stages
 from unfooled.defenses.median import median
@@ -20,11 +22,11 @@ from unfooled.runtime.devices import place
 from unfooled.runtime.inputs import as_images
 from unfooled.runtime.prediction import scores_of
 from unfooled.runtime.seeding import derive_seed, seeded_torch
-from unfooled.runtime.view import View
 from unfooled.threats.geometry import uniform_noise
 
-MOST_KEPT = 2**29  # bytes of the samples' kernel matrices; beyond it they are computed when they are needed
-MOST_DRAWN = 2**24  # values of noise at a time
+CACHE_BYTES = 2**29  # the samples' kernel matrices are cached if they fit in this, and else computed when needed
+NOISE_VALUES = 2**24  # the most values of noise that are drawn at a time
+CHECKED_SAMPLES = 8  # the optimised copy of the network must give the same results on so many
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class Explanation:
 
 
 @contextmanager
-def _private(device: torch.device) -> Iterator[None]:
-    """The transformations need gradients, in full precision, whatever the caller has switched off or is watching."""
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Compute with gradients and in full precision, whatever the caller has set, and unseen by the audit's tracer."""
     with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         yield
 
@@ -106,8 +108,8 @@ class KernelVote(Wrapper):
         self.transformation, self.classes = transformation, int(labels[-1]) + 1
         self.quorum = -(-9 * self.classes // 10) if quorum is None else quorum
         require_count("quorum", self.quorum, most=self.classes)
-        self._made_for: object = None
-        with _private(samples.device):
+        self._prepared_for: object = None
+        with _isolated(samples.device):
             self._prepare()
 
     @property
@@ -133,15 +135,15 @@ class KernelVote(Wrapper):
         return self.restore(self.net, self.settings | changes, dict(self.named_buffers(recurse=False)))
 
     def _prepare(self) -> None:
-        """Make the private copy of the network, and the samples' matrices, again if the weights have changed."""
+        """Make the optimised copy of the network and the samples' matrices, unless they are of the current weights."""
         tensors = [t.detach() for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]
         state = self.samples.device, self.samples.dtype, torch.stack([t.sum().double() for t in tensors]).tolist()
-        if state != self._made_for:
+        if state != self._prepared_for:
             samples = place(self.samples, self.net)
-            self._matcher = Matcher(self.net, self.transformation, samples[:1].clone())
+            self._matcher = Matcher(self.net, self.transformation, samples[spaced(CHECKED_SAMPLES, len(samples))])
             size = len(samples) * sum(matrix.nbytes for matrix in self._matcher.matrices(samples[:1]).values())
-            self._matrices = self._matcher.matrices(samples) if size <= MOST_KEPT else None
-            self._made_for = state
+            self._matrices = self._matcher.matrices(samples) if size <= CACHE_BYTES else None
+            self._prepared_for = state
 
     def _targets(self, rows: Tensor) -> Matrices:
         if self._matrices is None:
@@ -170,7 +172,7 @@ class KernelVote(Wrapper):
         if draws is not None:
             yield smooth, draws
             return
-        for part in smooth.split(max(1, MOST_DRAWN // (self.classes * self.samples[0].numel()))):
+        for part in smooth.split(max(1, NOISE_VALUES // (self.classes * self.samples[0].numel()))):
             yield part, self.draw(part)
 
     def _copies(self, smooth: Tensor, draws: Draws, wanted: Tensor | None = None) -> Tensor:
@@ -188,14 +190,14 @@ class KernelVote(Wrapper):
         while (needed := counting.still_needed(logits, ballots, self.quorum)).any():
             wanted = (ballots < 0) & (numbers < ((ballots >= 0).sum(1) + needed)[:, None])
             undecided = (ballots < 0) & (needed > 0)[:, None]
-            if smooth.is_cuda and 4 * undecided.sum() <= self._matcher.view.batch_size:  # as quick as a single copy
+            if smooth.is_cuda and 4 * undecided.sum() <= self._matcher.view.batch_size:  # as fast as one copy on a GPU
                 wanted = undecided
             ballots[wanted] = self._matcher.view.scores(self._copies(smooth, draws, wanted)).argmax(1)
         return counting.decide(logits, ballots, self.quorum)
 
     def forward(self, x: Tensor, draws: Draws | None = None) -> Tensor:
         logits = scores_of(self.net(x.clone()), len(x))
-        with _private(x.device):
+        with _isolated(x.device):
             bare, answers, done = logits.detach().clone(), [], 0
             for smooth, drawn in self._parts(x, draws) if len(x) else ():
                 answers.append(self._answers(smooth, drawn, bare[done : (done := done + len(smooth))]))
@@ -207,18 +209,18 @@ class KernelVote(Wrapper):
 
     def copies(self, x: Tensor, draws: Draws | None = None) -> Tensor:
         """Every transformed copy of each image: (images, classes, channels, height, width)."""
-        with _private(x.device):
+        with _isolated(x.device):
             return torch.cat([self._copies(*part) for part in self._parts(x, draws)]).unflatten(0, (len(x), -1))
 
     def ballots(self, x: Tensor, draws: Draws | None = None) -> Tensor:
         """The label of every copy of each image: (images, classes)."""
-        with _private(x.device):
+        with _isolated(x.device):
             scores = [self._matcher.view.scores(self._copies(*part)) for part in self._parts(x, draws)]
             return torch.cat(scores).argmax(1).view(len(x), -1)
 
     def toward(self, x: Tensor, samples: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Smooth each image and move it toward a smoothed sample of your own; also each layer's loss before that."""
-        with _private(x.device):
+        with _isolated(x.device):
             smooth, goals = self._smoothed(x), self._smoothed(samples)
             self._prepare()
             moved = self._matcher.transform(smooth, uniform_noise(smooth), self._matcher.matrices(goals))
@@ -226,7 +228,7 @@ class KernelVote(Wrapper):
 
     def explain(self, image: Any, *, seed: int = 0) -> Explanation:
         """One image's vote, with all its copies. `uf.reporting.vote_picture` draws it."""
-        with _private(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
+        with _isolated(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
             x = place(as_images(image[None] if getattr(image, "ndim", 4) == 3 else image), self.net)
             if len(x) != 1:
                 raise InputError(f"explain takes one image, not {len(x)}.")
@@ -234,35 +236,18 @@ class KernelVote(Wrapper):
             copies = self._copies(smooth, draws)
             logits, ballots = self._matcher.view.scores(x), self._matcher.view.scores(copies).argmax(1)
             answers = int(logits.argmax()), int(counting.decide(logits, ballots[None], self.quorum))
-        names = getattr(self, "class_names", None)
-        return Explanation(
-            x[0], smooth[0], self.samples[draws.samples[0]], copies, ballots, *answers, self.quorum, names
-        )
+        samples, names = self.samples[draws.samples[0]], getattr(self, "class_names", None)
+        return Explanation(x[0], smooth[0], samples, copies, ballots, *answers, self.quorum, names)
 
     def committee(self, x: Tensor) -> Tensor:
         """The sum of the copies' logits, each divided by its norm, with an identity backward pass across the steps."""
-        copies = self.copies(x)
-        return F.normalize(_CopyScores.apply(median(x), copies, self._matcher.view), dim=2).sum(1)
+        smooth = median(place(x, self.net))
+        copies = (self.copies(x) + (smooth - smooth.detach())[:, None]).flatten(0, 1)
+        # The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
+        view, run = self._matcher.view, _isolated(x.device)(self._matcher.view.run)
+        scores = torch.cat([checkpoint(run, batch, use_reentrant=False) for batch in copies.split(view.batch_size)])
+        return F.normalize(scores, dim=1).unflatten(0, (len(x), -1)).sum(1)
 
     def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
         """The paper's two attackers: A sees the bare network, and B the whole system."""
         return {"scenario A": self.net, "scenario B": self.committee}
-
-
-class _CopyScores(torch.autograd.Function):
-    """The copies' logits, with their gradient passed to the smoothed image.
-
-    The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, _smooth: Tensor, copies: Tensor, view: View) -> Tensor:
-        ctx.copies, ctx.view = copies, view
-        with _private(copies.device):
-            return view.scores(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])
-
-    @staticmethod
-    def backward(ctx: Any, error: Tensor) -> tuple[Tensor, None, None]:
-        with _private(error.device):
-            _, gradient = ctx.view.gradient(ctx.copies.flatten(0, 1), torch.mul, error.flatten(0, 1))
-        return gradient.view_as(ctx.copies).sum(1), None, None
