@@ -133,3 +133,26 @@ def test_timm_brings_its_own_size_normalisation_and_names():
     torch.testing.assert_close(model(x), net.eval()(uf.models.Normalize(config.mean, config.std)(x)))
     assert (model.shape, model.crop, model.class_names[0]) == (config.input_size, config.crop_pct, "tench")
     assert uf.data.classes.Matching.of(model, 1000).indices(["n02123045", "Tabby_Cat", "tinca tinca"]) == [281, 281, 0]
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    (tmp_path / "large.py").write_text("def build():\n    raise MemoryError")
+    with pytest.raises(MemoryError):
+        uf.open_model("large.py:build")
+    torch.save(small_cnn().state_dict(), "weights.pt")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="allocate"):
+        uf.load("weights.pt", model=small_cnn())
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def build(width): ...", "argument: 'width'"),
+        ("def build():\n    raise SystemExit(4)", "line 2 with SystemExit"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_named(tmp_path, source, message):
+    (tmp_path / "other.py").write_text(source)
+    with pytest.raises(uf.InputError, match=message):
+        uf.open_model("other.py:build")

@@ -15,6 +15,7 @@ from unfooled.defenses import DEFENSES
 from unfooled.errors import InputError, choose
 from unfooled.io.weights import adapted, read_pickled, require_fit, state_in
 from unfooled.models.catalogue import outline
+from unfooled.runtime.failures import is_out_of_memory
 from unfooled.runtime.files import PathLike, write_atomically
 from unfooled.runtime.prediction import class_names_of
 from unfooled.runtime.records import Versioned
@@ -30,9 +31,7 @@ class Wrapping(BaseModel):
     @classmethod
     def of(cls, wrapper: models.Wrapper) -> "Wrapping":
         # As lists: pydantic would convert a tuple to the first kind that fits, and the layer "1.0" to the number 1.
-        settings = {
-            name: list(value) if isinstance(value, tuple) else value for name, value in wrapper.settings.items()
-        }
+        settings = {name: list(each) if isinstance(each, tuple) else each for name, each in wrapper.settings.items()}
         return cls(name=wrapper.name, settings=settings)
 
 
@@ -47,10 +46,10 @@ class Header(Versioned):
     output: str | None = None
     class_names: list[str] | None = None
     wrappers: list[Wrapping] = Field(default=[], max_length=16)  # from the outermost in
-    nest: str | None = Field(default=None, exclude=True)  # the key that another program's file had the weights under
+    state_key: str | None = Field(default=None, exclude=True)  # where another program's file had the weights
 
 
-def _peeled(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
+def _unwrapped(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
     wrappers = []
     while isinstance(net, models.Wrapper) and type(net) in WRAPPERS.values():
         wrappers.append(net)
@@ -61,7 +60,7 @@ def _peeled(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
 def save(net: nn.Module, path: PathLike, *, class_names: Sequence[str] | None = None) -> None:
     """Write `net` to `path`, atomically. `class_names` defaults to those that `uf.train` or `uf.load` left on it."""
     names = class_names_of(net) if class_names is None else class_names
-    wrappers, inner = _peeled(net)
+    wrappers, inner = _unwrapped(net)
     header = Header(
         format_version=2 if wrappers else 1,
         rule=feedback.rule_of(inner),
@@ -86,14 +85,16 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     for wrapping in header.wrappers:
         layers.append((wrapping, tensors))
         tensors = {name.removeprefix("net."): tensor for name, tensor in tensors.items() if name.startswith("net.")}
-    net = _filled(_peeled(model)[1] if model is not None and layers else model, header, tensors, path).eval()
-    net.weights_used = f"{path} ({header.nest})" if header.nest else str(path)  # type: ignore[assignment]
+    net = _filled(_unwrapped(model)[1] if model is not None and layers else model, header, tensors, path).eval()
+    net.weights_used = f"{path} ({header.state_key})" if header.state_key else str(path)  # type: ignore[assignment]
     if header.class_names is not None:
         net.class_names = tuple(header.class_names)  # type: ignore[assignment]
     for wrapping, own in reversed(layers):
         try:
             net = choose("defence", wrapping.name, WRAPPERS).restore(net, wrapping.settings, own)
         except (InputError, TypeError, KeyError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(f"{path} describes a {wrapping.name} that can't be built: {error}") from error
     return net.eval()
 
@@ -132,5 +133,5 @@ def read(path: Path, foreign: bool) -> tuple[Header, dict[str, Tensor]]:
     except safetensors.SafetensorError as error:
         if path.suffix == ".safetensors" or not (foreign or path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt")):
             raise InputError(f"{path} is cut off, or is not a safetensors file.") from error
-    nest, tensors = state_in(read_pickled(path), path)
-    return Header(nest=nest), tensors
+    state_key, tensors = state_in(read_pickled(path), path)
+    return Header(state_key=state_key), tensors

@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import nn
 from unfooled.errors import InputError
 from unfooled.io.checkpoints import load, read
 from unfooled.models import Architecture, Prepared, Wrapper
+from unfooled.runtime.failures import is_out_of_memory, model_may_fail
 from unfooled.runtime.files import PathLike
 from unfooled.runtime.prediction import class_names_of
 from unfooled.runtime.seeding import derive_seed, seeded
@@ -39,32 +41,25 @@ def open_model(
     `mean` and `std` are for a model that expects normalised input, and `bgr` for one that takes OpenCV's colours.
     `classes` give timm's model a new head, to be trained.
     """
+    options: dict[str, Any] = {"mean": mean, "std": std, "bgr": bgr or None}
+    given = {key: value for key, value in options.items() if value is not None}
     source, colon, function = str(name).rpartition(":")
-    if (
-        Path(name).is_file()
-        or not colon
-        or not (source.startswith("timm") or function.replace(".", "_").isidentifier())
-    ):
+    names_code = colon and (source.startswith("timm") or function.replace(".", "_").isidentifier())
+    if Path(name).is_file() or not names_code:
         if str(name).endswith(".py"):
             raise InputError(f"Name the function that builds the model too, as in {name}:build.")
         if not Path(name).is_file():
             raise InputError(f"There is no checkpoint file at {name}. A model is {FORMS}.")
-        if weights is not None or mean is not None or std is not None or bgr:
+        if weights is not None or given:
             raise InputError(
                 f"{name} has its own weights and normalisation, so --weights, --mean, --std and --bgr don't apply."
             )
         return load(name)
     with seeded(derive_seed("weights", seed), torch.device("cpu")):
-        net, preparation = (
-            _from_timm(str(name)[5:], weights, classes)
-            if str(name).startswith("timm:")
-            else (_called(source, function), {})
-        )
+        from_timm = str(name).startswith("timm:")
+        net, preparation = _from_timm(str(name)[5:], weights, classes) if from_timm else (_called(source, function), {})
     if weights is not None:
         net = load(weights, model=net)
-    given: dict[str, Any] = {
-        key: value for key, value in (("mean", mean), ("std", std), ("bgr", bgr or None)) if value is not None
-    }
     if any(isinstance(module, Prepared | Architecture) for module in net.modules()):
         if given and not any(given.items() <= m.settings.items() for m in net.modules() if isinstance(m, Prepared)):
             raise InputError(f"{weights or name} brings its own normalisation. Leave out --mean, --std and --bgr.")
@@ -92,24 +87,35 @@ def _module(source: str) -> ModuleType:
     return module
 
 
+def _build(source: str, function: str) -> nn.Module:
+    found: Any = _module(source)
+    for part in function.split("."):
+        if not hasattr(found, part):
+            home, members = getattr(found, "__name__", None), getattr(found, "__dict__", {})
+            own = [key for key, value in members.items() if getattr(value, "__module__", "") == home]
+            raise InputError(f"{source} has no {function!r}. It has: {', '.join(own[:20]) or 'no function'}.")
+        found = getattr(found, part)
+    if callable(found) and not isinstance(found, nn.Module):
+        inspect.signature(found).bind()  # a missing argument would otherwise be raised here, like a fault of ours
+        found = found()
+    if not isinstance(found, nn.Module):
+        raise InputError(f"{source}:{function} must return a torch.nn.Module, not {type(found).__name__}.")
+    return found.module if isinstance(found, nn.DataParallel) else found
+
+
 def _called(source: str, function: str) -> nn.Module:
+    """Run the user's function, and say where in their file it fails."""
     try:
-        found: Any = _module(source)
-        for part in function.split("."):
-            if not hasattr(found, part):
-                own = [key for key, value in vars(found).items() if getattr(value, "__module__", "") == found.__name__]
-                raise InputError(f"{source} has no {function!r}. It has: {', '.join(own[:20]) or 'no function'}.")
-            found = getattr(found, part)
-        net = found if isinstance(found, nn.Module) or not callable(found) else found()
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:  # the user's own code
-        frames = [frame for frame in inspect.trace(0) if Path(frame.filename).name == Path(source).name]
-        place = f" at line {frames[-1].lineno}" if frames else ""
-        raise InputError(f"{source}:{function} failed{place} with {type(error).__name__}: {error}") from error
-    if not isinstance(net, nn.Module):
-        raise InputError(f"{source}:{function} must return a torch.nn.Module, not {type(net).__name__}.")
-    return net.module if isinstance(net, nn.DataParallel) else net
+        with model_may_fail() as failures:
+            return _build(source, function)
+        error: BaseException = failures[0]
+    except SystemExit as exiting:
+        error = exiting
+    if isinstance(error, InputError):
+        raise error
+    frames = [each for each in extract_tb(error.__traceback__) if Path(each.filename).name == Path(source).name]
+    place = f" at line {frames[-1].lineno}" if frames else ""
+    raise InputError(f"{source}:{function} failed{place} with {type(error).__name__}: {error}") from error
 
 
 def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | None) -> tuple[nn.Module, dict[str, Any]]:
@@ -123,6 +129,8 @@ def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | Non
     try:
         net = timm.create_model(name, pretrained=weights is None)
     except (RuntimeError, OSError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"timm could not make {name!r}: {error}") from error
     if classes:
         net.reset_classifier(len(classes))
