@@ -12,9 +12,13 @@ from unfooled.runtime.storage import as_floats
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Move each image by up to `shift` pixels, filling with black, and mirror half of them if `flip`.
+    """Random changes to training images, made a batch at a time on the images' device. Empty areas become black.
 
-    `turn` (degrees) and `stretch` (a share of each side) add a random affine distortion, which gives floats.
+    Args:
+        shift: The most pixels by which an image is moved along each axis.
+        flip: Whether to mirror a random half of the images from left to right.
+        turn: The most degrees by which an image is rotated.
+        stretch: The largest random stretch and shear, as a share of each side.
     """
 
     shift: int = 0
@@ -23,6 +27,14 @@ class Augmentation:
     stretch: float = 0
 
     def __call__(self, images: Tensor) -> Tensor:
+        """Change each image of a batch independently, with PyTorch's global generator.
+
+        Args:
+            images: Images as `uint8` or as floats in [0, 1], NCHW.
+
+        Returns:
+            Images of the same shape. They are floats if `turn` or `stretch` is set, and otherwise keep their type.
+        """
         count, _, height, width = images.shape
         if self.turn or self.stretch:
             images = self._distort(as_floats(images))

@@ -36,7 +36,18 @@ NAMES = tuple(ENTRIES)
 
 
 def load(name: str, data_dir: PathLike | None = None) -> Data:
-    """Read a data set from `data_dir`, `$UNFOOLED_DATA` or the user's cache, downloading what is not there."""
+    """Load a named data set, and download its files if they are missing.
+
+    Args:
+        name: "mnist", "fashion-mnist", "cifar10", "mnist-5k", "mnist-translated" or "mnist-cluttered".
+        data_dir: The folder for the files. By default it is `$UNFOOLED_DATA`, or else the user's cache folder.
+
+    Returns:
+        The data set. Its validation split is the end of the official training set.
+
+    Raises:
+        InputError: The name is unknown, a download fails, or a file does not match its official checksum.
+    """
     import pooch
 
     entry = choose("data set", name, ENTRIES)

@@ -20,9 +20,17 @@ REMEDY = (
 
 
 def read_classes(path: PathLike) -> Classes:
-    """A JSON mapping from labels to classes, or the model's classes as a JSON list or with one on each line.
+    """Read a file that names a model's classes, or that maps the data's labels to them.
 
-    A Hugging Face `config.json` gives its `id2label`.
+    Args:
+        path: A text file with a name on each line, a JSON list of names, a JSON mapping from labels to class names or
+            indices, or a Hugging Face `config.json` with `id2label`.
+
+    Returns:
+        A list or a dict, which `read` takes as its `classes`.
+
+    Raises:
+        InputError: The file is empty, is not valid JSON, or holds other things than names and whole numbers.
     """
     text = read_text(Path(path)).strip()
     if not text:

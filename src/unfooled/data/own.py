@@ -44,10 +44,16 @@ def _splits(path: Path, reading: Reading) -> Splits:
 
 @dataclass(frozen=True, eq=False)
 class Pictures(Dataset[tuple[Tensor, int]]):
-    """A Dataset that reads each image when it is asked for. `class_names` are the model's, or stand in for them.
+    """A Dataset of (image, class index) pairs that reads each image when it is asked for. `read` makes one.
 
-    `guessed` says that the model names no classes, so that the data's were taken in their order. `split_name` is the
-    split that the images come from, as the data names it, or None if it has no splits.
+    Attributes:
+        collection: The stored images, with their names and their labels as the data spells them.
+        rows: Which images of the collection are used.
+        labels: The model's class index for each image of the collection.
+        framing: How a stored image is cropped and scaled.
+        class_names: The model's class names or, if it has none, the labels that stand for its classes.
+        guessed: Whether the model names no classes, so that the data's classes were assigned to it in their order.
+        split_name: The data's own name for the split that the images come from, or None if it has no splits.
     """
 
     collection: Collection
@@ -67,14 +73,23 @@ class Pictures(Dataset[tuple[Tensor, int]]):
 
     @property
     def shape(self) -> Shape:
+        """The channels, height and width that each image is brought to."""
         return self.framing.shape
 
     @property
     def names(self) -> list[str]:
+        """The name of each image, such as its file's path within the data."""
         return [self.collection.names[row] for row in self.rows]
 
     def split(self, folder: Path | None = None) -> Split:
-        """All the images, read once. If they are many, they are kept in a temporary file, in `folder` if given."""
+        """Read all the images once. If they would take much memory, they are kept in a temporary file.
+
+        Args:
+            folder: Where to put that file. By default it is the system's temporary folder.
+
+        Returns:
+            The images with their labels.
+        """
         return Split(*gathered(self, None, folder))
 
 
@@ -112,18 +127,24 @@ def read(
     label_column: str | None = None,
     white_level: float | None = None,
 ) -> Pictures:
-    """The images at `path`, to audit `model` on.
+    """Open your own labelled images, to audit or attack a model on.
 
     Args:
-        path: A folder, or a CSV, `.npz` or Parquet file.
-        model: Its `class_names` are what labels are matched to, and its `shape` what images are scaled to.
-        classes: The model's classes in order, or a mapping from labels to their names or indices.
-        size: A side, or (height, width), for a model with no `shape`.
-        limit: Take only so many images, spread over all.
-        split: The split to take. By default it is the test split, or else the validation split. With "none", nothing
-            is taken for a split.
-        label_column: The column or array that holds the labels, where its name does not show it.
-        white_level: The value of white, in images that don't have 8 bits.
+        path: A folder with a folder of images for each class, a CSV, `.npz` or Parquet file, or a folder of Parquet
+            files.
+        model: The model. Labels are matched to its `class_names`, and images are scaled to its `shape`.
+        classes: The model's class names in order, or a mapping from the data's labels to the model's class names or
+            indices.
+        size: The side, or the height and width, that the images are scaled to. By default it comes from the model's
+            `shape`, or else from the images.
+        limit: The most images to take, at even intervals through the data.
+        split: The split to take. By default it is the test split, or else the validation split, or all the images if
+            there are no splits. With "none", no name in the data is treated as a split.
+        label_column: The column or array that holds the labels, if its name does not show that.
+        white_level: The pixel value that means white, for images that do not have 8 bits.
+
+    Returns:
+        A Dataset that reads each image when it is asked for.
 
     Raises:
         InputError: The data can't be read, or its split, labels, classes or scale could be read in several ways.
@@ -146,10 +167,28 @@ def read_splits(
     white_level: float | None = None,
     folder: PathLike | None = None,
 ) -> Data:
-    """The images at `path`, to train on. A tenth is held out for validation, unless the data has that split.
+    """Read your own labelled images, to train on. A tenth is held out for validation, unless the data has that split.
 
-    The arguments are those of `read`, but `split` names the training split. Images that would take much memory are
-    kept in a temporary file, in `folder` if one is given.
+    Args:
+        path: A folder with a folder of images for each class, a CSV, `.npz` or Parquet file, or a folder of Parquet
+            files.
+        model: The model to be fine-tuned, whose classes and shape the data must fit; or None for a new network.
+        classes: The model's class names in order, or a mapping from the data's labels to the model's class names or
+            indices.
+        size: The side, or the height and width, that the images are scaled to. By default it comes from the model's
+            `shape`, or else from the images.
+        split: The split to train on. By default it is the training split, or all the images if there are no splits.
+            With "none", no name in the data is treated as a split.
+        label_column: The column or array that holds the labels, if its name does not show that.
+        white_level: The pixel value that means white, for images that do not have 8 bits.
+        folder: Where images that would take much memory are kept, in a temporary file. By default it is the system's
+            temporary folder.
+
+    Returns:
+        The data, with small shifts as its augmentation. Its test split is empty unless the files have a labelled one.
+
+    Raises:
+        InputError: The data can't be read, could be read in several ways, or has only one class.
     """
     splits = choosing.for_training(_splits(Path(path), Reading(split, label_column)), split, Path(path))
     fitted = dict(zip(splits, _fit(list(splits.values()), model, classes, size, white_level), strict=True))
@@ -168,7 +207,20 @@ def read_splits(
 
 
 def classes_in(path: PathLike, *, split: str | None = None, label_column: str | None = None) -> tuple[str, ...]:
-    """The names of the classes at `path`, in the order that a new network gets them. See `read` for the options."""
+    """List the classes of your own data, without decoding its images.
+
+    Args:
+        path: A folder with a folder of images for each class, a CSV, `.npz` or Parquet file, or a folder of Parquet
+            files.
+        split: The split to train on, as in `read_splits`.
+        label_column: The column or array that holds the labels, if its name does not show that.
+
+    Returns:
+        The names of the classes, in the order that a new network gets them.
+
+    Raises:
+        InputError: The data can't be read, or its split or labels could be read in several ways.
+    """
     splits = _splits(Path(path), Reading(split, label_column))
     if split is None and "train" not in choosing.kinds_of(splits):
         return tuple(distinct([choosing.for_testing(splits, split, Path(path))[1]]))
@@ -178,10 +230,19 @@ def classes_in(path: PathLike, *, split: str | None = None, label_column: str | 
 def read_images(
     paths: Sequence[PathLike], shape: Sequence[int], crop: float = 1.0, *, white_level: float | None = None
 ) -> Tensor:
-    """Read image files as a `uint8` batch of `shape` (channels, height, width), cropped about the centre to fit.
+    """Read image files into one batch. Each is cropped about its centre to the right proportions, and then scaled.
 
-    `crop` is the share of each side that is then kept. `white_level` is the value of white, in files that don't have
-    8 bits.
+    Args:
+        paths: The files.
+        shape: The channels (1 or 3), height and width to bring them to.
+        crop: The share of each side that is kept.
+        white_level: The pixel value that means white, for images that do not have 8 bits.
+
+    Returns:
+        The images as `uint8`, NCHW.
+
+    Raises:
+        InputError: There are no paths, or a file can't be read as an image.
     """
     return folders.image_files(paths).read_all(Framing((shape[0], shape[1], shape[2]), crop, None, white_level))
 
@@ -194,7 +255,23 @@ def read_files(
     size: Size = None,
     white_level: float | None = None,
 ) -> tuple[Tensor, Sequence[str] | None]:
-    """Image files with no labels, as `model` takes them, and the names of its classes. See `read` for the options."""
+    """Read image files that have no labels, in the shape that a model takes.
+
+    Args:
+        paths: The files.
+        model: The model that is to classify them.
+        classes: The model's class names in order, in place of its own.
+        size: The side, or the height and width, that the images are scaled to. By default it comes from the model's
+            `shape`, or else from the images.
+        white_level: The pixel value that means white, for images that do not have 8 bits.
+
+    Returns:
+        The images as `uint8`, NCHW; and the names of the model's classes, or None if they are not known.
+
+    Raises:
+        InputError: There are no paths, a file can't be read, the size is unclear, or `classes` does not list the
+            model's classes.
+    """
     files = folders.image_files(paths)
     shape, count = sizes.probe(model, sizes.shape_for(map(files.shape, range(len(paths))), model, size))
     names, mapping = names_and_mapping(classes, model, count)
@@ -204,7 +281,20 @@ def read_files(
 
 
 def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> Data:
-    """A named data set with `model`'s indices as its labels, if the model was made for its images and classes."""
+    """Match the classes of a named data set to those of a model, which may have them in another order.
+
+    Args:
+        data: A data set from `load`.
+        model: The model.
+        classes: The model's class names in order, or a mapping from the data's labels to the model's class names or
+            indices.
+
+    Returns:
+        The data, with the model's class indices as its labels.
+
+    Raises:
+        InputError: The model takes images of another shape, or does not have the data's classes.
+    """
     if (shape := sizes.shape_of(model) or data.shape) != data.shape:
         raise InputError(f"The network takes images of shape {shape}, but {data.name} has {data.shape}.")
     count = sizes.count_classes(model, data.shape)

@@ -20,9 +20,12 @@ def spaced(count: int, total: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Split:
-    """`pixels` is NCHW, as `uint8` or as floats in [0, 1]. Slicing a split gives a split.
+    """Images with their labels. Indexing with a slice or a tensor gives another `Split`.
 
-    Pixels that were read from files or a Dataset stay on disk if they are many. Slicing `pixels` gives a tensor.
+    Attributes:
+        pixels: The images, NCHW, as `uint8` or as floats in [0, 1]. If many were read from files or a Dataset, they
+            stay on disk, and slicing `pixels` reads them as a tensor.
+        labels: The class index of each image.
     """
 
     pixels: Pixels
@@ -30,7 +33,7 @@ class Split:
 
     @property
     def images(self) -> Tensor:
-        """The images as floats in [0, 1]."""
+        """All the images as float32 in [0, 1], on the device of the labels."""
         return as_floats(self.pixels[:]).to(self.labels.device, torch.float32)
 
     def __len__(self) -> int:
@@ -40,16 +43,41 @@ class Split:
         return Split(selected(self.pixels, index), self.labels[index])
 
     def spread(self, count: int) -> "Split":
-        """At most `count` images, evenly spaced: data is often sorted by class."""
+        """Take images at even intervals, which covers all classes even if the data is sorted by class.
+
+        Args:
+            count: The most images to take.
+
+        Returns:
+            Those images with their labels.
+        """
         return self[torch.tensor(spaced(count, len(self)), dtype=torch.long)]
 
     def to(self, device: torch.device | str) -> "Split":
-        """Pixels that are on disk stay there."""
+        """Move the split to a device. Pixels that are on disk stay there.
+
+        Args:
+            device: The device.
+
+        Returns:
+            A split on that device.
+        """
         return Split(self.pixels.to(device) if isinstance(self.pixels, Tensor) else self.pixels, self.labels.to(device))
 
 
 @dataclass(frozen=True)
 class Data:
+    """A data set with its three splits.
+
+    Attributes:
+        name: Its name, or the path that it was read from.
+        classes: The names of the classes, in the order of their indices.
+        train: The images to train on.
+        validation: The images on which epochs and settings are compared.
+        test: The images for the final figures. There may be none.
+        augmentation: The random changes that suit these images in training.
+    """
+
     name: str
     classes: tuple[str, ...]
     train: Split
@@ -59,12 +87,19 @@ class Data:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Channels, height and width."""
+        """The channels, height and width of the images."""
         _, channels, height, width = self.train.pixels.shape
         return channels, height, width
 
     def with_test_split(self) -> "Data":
-        """This data or, if it has no test images, with every other validation image as one."""
+        """Make sure that there are test images.
+
+        Returns:
+            This data if it has test images, or else a copy in which every other validation image has become one.
+
+        Raises:
+            InputError: There are no test images, and fewer than two validation images.
+        """
         if len(self.test):
             return self
         if len(self.validation) < 2:
@@ -75,9 +110,19 @@ class Data:
     def from_tensors(
         cls, images: Any, labels: Any = None, classes: tuple[str, ...] | None = None, *, folder: Path | None = None
     ) -> "Data":
-        """Your own training images. A fixed, random tenth is held out for validation; the test split is empty.
+        """Make a data set of your own training images. A fixed, random tenth is held out for validation.
 
-        A large Dataset is kept in a temporary file, in `folder` if one is given.
+        Args:
+            images: A tensor or array, NCHW, as `uint8` or as floats in [0, 1]; or a Dataset or DataLoader.
+            labels: The class index of each image, unless `images` brings its own.
+            classes: The names of the classes. By default they are the numbers up to the highest label.
+            folder: Where a large Dataset is kept, in a temporary file. By default it is the system's temporary folder.
+
+        Returns:
+            The data, with no test images and no augmentation.
+
+        Raises:
+            InputError: The images or labels can't be used, or there are fewer than two images.
         """
         x, y = gathered(images, labels, folder)
         if len(x) < 2:

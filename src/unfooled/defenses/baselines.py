@@ -19,11 +19,22 @@ from unfooled.runtime.prediction import scores_of
 
 
 class Filtered(Wrapper, ABC):
-    """A network behind a filter. Where the filter has no gradient, its backward pass is the identity."""
+    """The base class of defences that filter each image before the network sees it. A subclass defines `filter`.
+
+    Args:
+        net: The network to defend. It is not copied.
+    """
 
     @abstractmethod
     def filter(self, x: Tensor) -> Tensor:
-        """The images that the network sees."""
+        """Filter a batch of images.
+
+        Args:
+            x: Images in [0, 1].
+
+        Returns:
+            The images that the network sees.
+        """
 
     def forward(self, x: Tensor) -> Tensor:
         return scores_of(self.net(self.filter(x)), len(x))
@@ -33,7 +44,15 @@ class Filtered(Wrapper, ABC):
 
 
 class MedianFilter(Filtered):
-    """The median of each `size` × `size` window."""
+    """A defence that replaces each pixel by the median of a square window.
+
+    Args:
+        net: The network to defend. It is not copied.
+        size: The side of the window: 2, 3, 5 or 7.
+
+    Raises:
+        InputError: The size is none of those.
+    """
 
     name = "median"
 
@@ -47,7 +66,15 @@ class MedianFilter(Filtered):
 
 
 class BitDepth(Filtered):
-    """Each value rounded to `bits` bits (Xu et al. 2018)."""
+    """A defence that rounds each value to a few bits (Xu et al. 2018). Its backward pass skips the rounding.
+
+    Args:
+        net: The network to defend. It is not copied.
+        bits: The number of bits, from 1 to 8.
+
+    Raises:
+        InputError: The number of bits is out of range.
+    """
 
     name = "bit-depth"
 
@@ -62,7 +89,17 @@ class BitDepth(Filtered):
 
 
 class JPEG(Filtered):
-    """Compression by Pillow, at a `quality` from 1 to 100 (Das et al. 2018)."""
+    """A defence that compresses each image (Das et al. 2018). Its backward pass skips the compression.
+
+    Pillow does the compression, on the CPU.
+
+    Args:
+        net: The network to defend. It is not copied.
+        quality: The JPEG quality, from 1 to 100.
+
+    Raises:
+        InputError: The quality is out of range or, in a call, the images are neither grey nor RGB.
+    """
 
     name = "jpeg"
 
@@ -85,9 +122,16 @@ class JPEG(Filtered):
 
 
 class RandomResize(Filtered):
-    """Each image shrunk to between `least` of its size and all of it, and put at a random place on black.
+    """A defence that shrinks each image by a random factor, and puts it at a random place on a black background.
 
-    Xie et al. 2018 enlarge it instead, which only a network that takes any size allows.
+    Xie et al. 2018 enlarge the image instead, which works only with a network that takes any size.
+
+    Args:
+        net: The network to defend. It is not copied.
+        least: The smallest factor, above 0 and at most 1. The largest is 1.
+
+    Raises:
+        InputError: The factor is out of range.
     """
 
     name = "random-resize"

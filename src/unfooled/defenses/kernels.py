@@ -54,9 +54,20 @@ class Transformation:
 
 
 def stages(net: nn.Module, images: Any) -> list[str]:
-    """The names of the network's main layers that give feature maps, in the order they run.
+    """List a network's main layers that give feature maps. They are the kernel vote's default `layers`.
 
-    They are its outermost modules that do, opened up until there are at least three.
+    The list starts with the outermost modules that give feature maps. If there are fewer than three, each is replaced
+    by such modules inside it, and so on.
+
+    Args:
+        net: A convolutional network.
+        images: A batch of images that it takes. Only the first is run.
+
+    Returns:
+        The layers' names in `net.named_modules()`, in the order in which they run.
+
+    Raises:
+        InputError: No layer gives feature maps.
     """
     found: dict[str, nn.Module] = {}
 

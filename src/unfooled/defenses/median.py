@@ -15,9 +15,19 @@ def require_window(size: object) -> None:
 
 
 def median(images: Tensor, size: int = 2) -> Tensor:
-    """The median of each `size` × `size` window, with the edges repeated. It has subgradients.
+    """Replace each pixel by the median of a square window. The edges are repeated, and gradients pass through.
 
     A 2 × 2 window reaches right and down, and its median is the mean of the two middle values.
+
+    Args:
+        images: A batch of float images, NCHW.
+        size: The side of the window: 2, 3, 5 or 7.
+
+    Returns:
+        The filtered images, in the same shape.
+
+    Raises:
+        InputError: The size is none of those.
     """
     require_window(size)
     padded = F.pad(images, [(size - 1) // 2, size // 2] * 2, "replicate")

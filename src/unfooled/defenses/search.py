@@ -29,7 +29,14 @@ CHOICES: dict[str, tuple[str, Sequence[Any]]] = {
 
 @dataclass(frozen=True)
 class Trial:
-    """Some settings, with their validation accuracies. Only a `final` one has met the full adaptive attack."""
+    """One setting of a defence, with its results on the validation images.
+
+    Attributes:
+        settings: The defence's settings.
+        clean: The accuracy on clean images.
+        robust: The share of the images that is classified correctly both clean and under every attack.
+        final: Whether those attacks included the full adaptive one. The vote's other trials had only cheaper attacks.
+    """
 
     settings: dict[str, Any]
     clean: float
@@ -39,7 +46,16 @@ class Trial:
 
 @dataclass(frozen=True)
 class Choice:
-    """`model` has the `chosen` settings. It is `within_limit` unless all settings cost too much clean accuracy."""
+    """The outcome of `defend`.
+
+    Attributes:
+        model: The defended network, with the chosen settings.
+        chosen: The trial of those settings.
+        bare: The same measurements for the network without a defence.
+        trials: All trials, in order.
+        within_limit: Whether the chosen settings cost at most `clean_loss`. If none do, those with the best clean
+            accuracy are chosen.
+    """
 
     model: Wrapper
     chosen: Trial
@@ -60,10 +76,30 @@ def defend(
     seed: int = 0,
     on_trial: Callable[[Trial], None] | None = None,
 ) -> Choice:
-    """Put a defence around `net`, with the settings that do best under an adaptive attack on validation `images`.
+    """Put a defence around a network, with the settings that do best under an adaptive attack on validation images.
 
-    Settings may cost at most `clean_loss` of clean accuracy, and those in `fixed` are not searched. The figures are
-    those that chose the winner, so they flatter it: audit the result on test images.
+    The accuracies in the result are those that chose the winner, so they are optimistic. Audit the defended model on
+    test images to learn what it is worth.
+
+    Args:
+        net: The network to defend. It is not copied.
+        data: Its data. The validation split scores the settings, and the kernel vote takes its samples from the
+            training split.
+        threat: The changes that the attack may make, with one radius for all images.
+        defense: "kernel-vote", "median", "jpeg", "bit-depth" or "random-resize".
+        clean_loss: The most clean accuracy that the defence may cost. 0.03 means 3 percentage points.
+        images: The most validation images to use.
+        fixed: Settings that are given and not searched, such as `{"quorum": 9}`.
+        seed: Fixes the attacks and the defence's random choices during the search.
+        on_trial: A function that is called with each finished trial.
+
+    Returns:
+        A record with the defended `model`, the `chosen` trial, the `bare` network's trial, all `trials`, and whether
+        the choice is `within_limit`. Each trial has `settings`, and `clean` and `robust` accuracies.
+
+    Raises:
+        InputError: The defence or a setting is unknown or out of range, the threat does not have exactly one radius, or
+            there are no validation images.
     """
     kind, threat = choose("defence", defense, DEFENSES), require_threat(threat)
     require_size("The radius", threat.eps, zero=True)  # `eps` refuses none, or several

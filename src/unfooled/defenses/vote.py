@@ -31,7 +31,12 @@ CHECKED_SAMPLES = 8  # the optimised copy of the network must give the same resu
 
 @dataclass(frozen=True)
 class Draws:
-    """All the chance in a vote. For each image and class: a row of the vote's `samples`, and noise in [-1, 1]."""
+    """All the random choices in a kernel vote on a batch of images. `KernelVote.draw` makes them.
+
+    Attributes:
+        samples: For each image and class, the index of the sample that the copy is moved toward.
+        noise: For each image and class, an image of noise in [-1, 1]. The copy starts with `c2` times this added.
+    """
 
     samples: Tensor
     noise: Tensor
@@ -39,7 +44,19 @@ class Draws:
 
 @dataclass(frozen=True)
 class Explanation:
-    """One image's vote. Copy k was moved toward `samples[k]`, an image of class k, and then seen as `ballots[k]`."""
+    """The details of the kernel vote on one image.
+
+    Attributes:
+        image: The image.
+        smoothed: The image after the median filter.
+        samples: For each class, the training image that its copy was moved toward.
+        copies: For each class, the transformed copy.
+        ballots: The network's label for each copy.
+        bare_answer: The network's label for the image, without the defence.
+        answer: The label that the vote gives.
+        quorum: How many copies had to agree to overrule the network.
+        class_names: The network's class names, or None if it has none.
+    """
 
     image: Tensor
     smoothed: Tensor
@@ -60,14 +77,35 @@ def _isolated(device: torch.device) -> Iterator[None]:
 
 
 class KernelVote(Wrapper):
-    """`net`, with a vote that may overrule it. It keeps up to `samples` correctly classified `images` of each class.
+    """The defence of Dean and Sarkar 2022, in which transformed copies of an image may overrule the network.
 
-    The input is smoothed, and copied once for each class. Each copy takes `steps` of RMSprop toward the matrices
-    (V Vᵀ + `e`) ** `d` that a sample of its class has at `layers`, within `c1` in L1 and `c2` in L∞. If at least
-    `quorum` copies then agree on a label other than the network's, that label is raised to the top of the logits.
+    The image is smoothed by a median filter, and copied once for each class. RMSprop moves each copy so that its kernel
+    matrices approach those of a sample, which is a stored training image of that class. If V holds a layer's output
+    with a row for each channel, the kernel matrix is (V Vᵀ + `e`) ** `d`, element by element.
 
-    By default `layers` are all of `stages(net, images)`, and `quorum` is nine tenths of the classes. `rho_is` says
-    whether `rho` is RMSprop's "decay" or its "momentum". `seed` chooses the samples to keep; each call draws anew.
+    A call returns the network's own logits. If at least `quorum` copies agree on a label other than the network's, that
+    label's logit is raised above the rest. Each call draws new samples and starting points.
+
+    Args:
+        net: The network to defend. It is not copied.
+        images: Training images to take the samples from: a tensor, an array, a Dataset or a DataLoader.
+        labels: Their classes, unless `images` brings its own.
+        layers: The names of the layers whose kernel matrices are compared. By default they are `stages(net, images)`.
+        quorum: How many copies must agree. By default it is nine tenths of the classes, rounded up.
+        e: The offset in the kernel.
+        d: The degree of the kernel, from 1 to 8.
+        c1: The furthest that a copy may move from the smoothed image, in the L1 norm.
+        c2: The same in the L∞ norm.
+        steps: The number of RMSprop steps for each copy.
+        learning_rate: RMSprop's learning rate.
+        rho: The paper's ρ.
+        rho_is: Whether RMSprop uses `rho` as its "decay", or as its "momentum" with a decay of 0.99.
+        samples: The most samples to keep for each class. The network must classify them correctly once they are
+            smoothed.
+        seed: Fixes which samples are kept.
+
+    Raises:
+        InputError: A setting is out of range, a layer is unknown or gives no feature maps, or some class has no sample.
     """
 
     name = "kernel-vote"
@@ -129,7 +167,17 @@ class KernelVote(Wrapper):
         return vote
 
     def with_settings(self, **changes: Any) -> Self:
-        """Another vote on the same network and samples."""
+        """Make another vote with the same network and samples.
+
+        Args:
+            **changes: New values for any of the keys of `settings`, such as `quorum=3`.
+
+        Returns:
+            The new vote.
+
+        Raises:
+            InputError: A setting is unknown or out of range.
+        """
         if unknown := changes.keys() - self.settings.keys():
             raise InputError(f"The vote has no setting {min(unknown)!r}. It has: {', '.join(self.settings)}.")
         return self.restore(self.net, self.settings | changes, dict(self.named_buffers(recurse=False)))
@@ -151,7 +199,14 @@ class KernelVote(Wrapper):
         return {name: matrices[rows] for name, matrices in self._matrices.items()}
 
     def draw(self, x: Tensor) -> Draws:
-        """Fresh draws for the images `x`, from PyTorch's global generator."""
+        """Make the random choices for a vote, with PyTorch's global generator.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+
+        Returns:
+            The choices. Passing them to `vote(x, draws)`, `copies` or `ballots` makes that call repeatable.
+        """
         counts = self.sample_labels.bincount()
         within = torch.randint(2**31, (len(x), self.classes), device=x.device) % counts
         noise = uniform_noise(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
@@ -208,18 +263,43 @@ class KernelVote(Wrapper):
         return logits + lifts
 
     def copies(self, x: Tensor, draws: Draws | None = None) -> Tensor:
-        """Every transformed copy of each image: (images, classes, channels, height, width)."""
+        """Make every transformed copy of each image.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+            draws: The random choices to use, from `draw`. By default new ones are drawn.
+
+        Returns:
+            The copies, in the shape (images, classes, channels, height, width). They carry no gradient.
+        """
         with _isolated(x.device):
             return torch.cat([self._copies(*part) for part in self._parts(x, draws)]).unflatten(0, (len(x), -1))
 
     def ballots(self, x: Tensor, draws: Draws | None = None) -> Tensor:
-        """The label of every copy of each image: (images, classes)."""
+        """Make every transformed copy of each image, and classify it.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+            draws: The random choices to use, from `draw`. By default new ones are drawn.
+
+        Returns:
+            The network's label for each copy, in the shape (images, classes).
+        """
         with _isolated(x.device):
             scores = [self._matcher.view.scores(self._copies(*part)) for part in self._parts(x, draws)]
             return torch.cat(scores).argmax(1).view(len(x), -1)
 
     def toward(self, x: Tensor, samples: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Smooth each image and move it toward a smoothed sample of your own; also each layer's loss before that."""
+        """Transform images as the vote does, but toward samples of your own choice.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+            samples: One image for each of `x`. Both are smoothed first.
+
+        Returns:
+            The transformed images, and a dict from each layer to each image's loss before the transformation. The loss
+            is the summed squared difference between the two kernel matrices.
+        """
         with _isolated(x.device):
             smooth, goals = self._smoothed(x), self._smoothed(samples)
             self._prepare()
@@ -227,7 +307,18 @@ class KernelVote(Wrapper):
             return moved, self._matcher.losses(smooth, goals)
 
     def explain(self, image: Any, *, seed: int = 0) -> Explanation:
-        """One image's vote, with all its copies. `uf.reporting.vote_picture` draws it."""
+        """Take the vote on one image, and keep its details. `uf.reporting.vote_picture` draws them.
+
+        Args:
+            image: One image, with or without a batch axis.
+            seed: Fixes the random choices, as the `seed` of `uf.predict` does.
+
+        Returns:
+            The copies, their labels and the answer.
+
+        Raises:
+            InputError: There is more than one image, or its shape is not that of the samples.
+        """
         with _isolated(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
             x = place(as_images(image[None] if getattr(image, "ndim", 4) == 3 else image), self.net)
             if len(x) != 1:
@@ -240,7 +331,16 @@ class KernelVote(Wrapper):
         return Explanation(x[0], smooth[0], samples, copies, ballots, *answers, self.quorum, names)
 
     def committee(self, x: Tensor) -> Tensor:
-        """The sum of the copies' logits, each divided by its norm, with an identity backward pass across the steps."""
+        """Compute a differentiable substitute for the vote, which the paper's attacker uses in its scenario B.
+
+        The backward pass goes through the network and the median filter, and treats the RMSprop steps as the identity.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+
+        Returns:
+            For each image, the sum of its copies' logits, each divided by its L2 norm.
+        """
         smooth = median(place(x, self.net))
         copies = (self.copies(x) + (smooth - smooth.detach())[:, None]).flatten(0, 1)
         # The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
@@ -249,5 +349,9 @@ class KernelVote(Wrapper):
         return F.normalize(scores, dim=1).unflatten(0, (len(x), -1)).sum(1)
 
     def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
-        """The paper's two attackers: A sees the bare network, and B the whole system."""
+        """Offer the audit functions to take gradients from, since the vote itself has no useful gradient.
+
+        Returns:
+            What the paper's two attackers use: the bare network as "scenario A", and `committee` as "scenario B".
+        """
         return {"scenario A": self.net, "scenario B": self.committee}

@@ -21,11 +21,24 @@ UNITWISE = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNo
 
 
 def convert(net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = None) -> Net:
-    """Make every Linear and Conv layer of `net` learn by `rule`, in place, and return `net`.
+    """Make every Linear and Conv layer of a network learn by a feedback rule, in place.
 
-    The function that the network computes, and its parameters' names and order, stay as they are. In train mode
-    the backward pass goes through B. In eval mode it gives the true gradient. For `dfa`, `output` names the layer
-    that gives the scores, if that is not the last one to be registered.
+    In train mode the backward pass then sends the error through feedback weights, B, in place of the layer's own
+    weights, W. In eval mode it gives the true gradient. The function that the network computes, and its parameters'
+    names and order, stay as they are.
+
+    Args:
+        net: A network whose weights are all in plain Linear, Conv, normalisation or PReLU layers.
+        rule: "fa", "dfa", "sign", "sign-init", "sign-norm" or "fa-norm". `RULES` describes each.
+        seed: Fixes the random part of B.
+        output: For "dfa", the name of the layer that gives the scores. By default it is the last to be registered.
+
+    Returns:
+        `net` itself.
+
+    Raises:
+        InputError: The rule or the output layer is unknown, the network already has a rule, or it has layers that can't
+            learn by this one.
     """
     choose("feedback rule", rule, RULES)
     for module in net.modules():
@@ -58,18 +71,44 @@ def layers(net: nn.Module) -> dict[str, FeedbackLayer]:
 
 
 def rule_of(net: nn.Module) -> str | None:
-    """The rule that `net` was converted to, or None."""
+    """Find out which feedback rule a network learns by.
+
+    Args:
+        net: Any module.
+
+    Returns:
+        The rule's name, or None if the network has not been converted.
+    """
     return next((layer.rule for layer in layers(net).values()), None)
 
 
 def output_of(net: nn.Module) -> str | None:
-    """The name of the layer whose error `dfa` sends to the others, or None."""
+    """Find the layer whose error the rule "dfa" sends to the other layers.
+
+    Args:
+        net: Any module.
+
+    Returns:
+        The layer's name, or None if the network does not learn by "dfa".
+    """
     return next((name for name, layer in layers(net).items() if layer.is_output), None)
 
 
 @contextmanager
 def false_gradients(net: nn.Module) -> Iterator[None]:
-    """Send input gradients through B in eval mode too. This repeats Moskovitz 2018; it is no real attack."""
+    """Within a `with` block, send gradients through the feedback weights in eval mode too.
+
+    This repeats the attack of Moskovitz 2018. It follows a false gradient, so the network looks more robust than it is.
+
+    Args:
+        net: A network that `convert` has converted.
+
+    Yields:
+        Nothing.
+
+    Raises:
+        InputError: The network has no feedback layers.
+    """
     before = {layer: layer.forced for layer in layers(net).values()}
     if not before:
         raise InputError("This network has no feedback layers. Convert it first, with uf.feedback.convert.")

@@ -21,9 +21,13 @@ BATCH = 256
 
 @dataclass(frozen=True)
 class Alignment:
-    """`angles` are in degrees, between each layer's update and its true gradient; under 90, the update helps.
+    """How close a feedback rule's gradients are to the true ones.
 
-    `sign_agreement` is the share of pixels whose gradient through B has the true sign, of those that have one.
+    Attributes:
+        angles: For each layer, the angle in degrees between the rule's weight update and the true gradient. An update
+            helps if the angle is under 90. Layers that are frozen or have no true gradient are left out.
+        sign_agreement: The share of pixels at which the gradient through the feedback weights has the true sign. Pixels
+            whose true gradient is 0 do not count, and if all are, this is NaN.
     """
 
     angles: dict[str, float]
@@ -31,7 +35,19 @@ class Alignment:
 
 
 def alignment(net: nn.Module, images: Any, labels: Any = None) -> Alignment:
-    """Compare the two gradients of the cross-entropy on these images, in eval mode."""
+    """Compare a feedback rule's gradients of the cross-entropy with the true ones, in eval mode.
+
+    Args:
+        net: A network that `convert` has converted. It is left as it was.
+        images: Images as a tensor or an array, or a Dataset or DataLoader.
+        labels: Their classes, unless `images` brings its own.
+
+    Returns:
+        The angle for each layer, and the agreement of the signs at the input.
+
+    Raises:
+        InputError: The network has no feedback layers, or the images or labels do not fit it.
+    """
     learning = {name: layer.weight for name, layer in layers(net).items() if layer.weight.requires_grad}
     false, true = ({name: torch.zeros_like(weight) for name, weight in learning.items()} for _ in range(2))
     agreeing, nonzero = 0, 0

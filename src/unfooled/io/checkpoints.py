@@ -58,7 +58,19 @@ def _unwrapped(net: nn.Module) -> tuple[list[models.Wrapper], nn.Module]:
 
 
 def save(net: nn.Module, path: PathLike, *, class_names: Sequence[str] | None = None) -> None:
-    """Write `net` to `path`, atomically. `class_names` defaults to those that `uf.train` or `uf.load` left on it."""
+    """Save a network as one safetensors file, with its feedback rule and any of this library's defences around it.
+
+    An existing file is replaced only once the new one is complete.
+
+    Args:
+        net: Any module. For a class of your own, the file holds the weights but no code.
+        path: The file to write.
+        class_names: The names of the classes in order. By default they are the network's own, such as those that
+            `uf.train` and `uf.load` leave on it.
+
+    Raises:
+        OSError: The file can't be written.
+    """
     names = class_names_of(net) if class_names is None else class_names
     wrappers, inner = _unwrapped(net)
     header = Header(
@@ -76,9 +88,19 @@ def save(net: nn.Module, path: PathLike, *, class_names: Sequence[str] | None = 
 
 
 def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
-    """Read a checkpoint, in eval mode. For a network of your own, pass a new one as `model`, to be filled.
+    """Load a checkpoint. No code in the file is ever run.
 
-    `path` may then also hold a plain `state_dict`. A defence that was saved around `model` is put around it again.
+    Args:
+        path: A file from `uf.save`. If `model` is given, it may also be a `state_dict` that safetensors or `torch.save`
+            wrote, or a training script's checkpoint that holds one.
+        model: For a network of your own class, a new instance, which is filled in place.
+
+    Returns:
+        The network in eval mode, inside any defences that were saved around it.
+
+    Raises:
+        InputError: The file is missing or damaged, holds Python objects, does not fit `model`, or needs a `model` and
+            none is given.
     """
     header, tensors = read(Path(path), foreign=model is not None)
     layers = []

@@ -34,12 +34,24 @@ def open_model(
     classes: Sequence[str] | None = None,
     seed: int = 0,
 ) -> nn.Module:
-    """The model that `name` stands for, in eval mode, taking images in [0, 1].
+    """Open a model by the name that it has on the command line.
 
-    `name` is a checkpoint's path, "file.py:function", "package.module:function" or "timm:NAME". The function takes no
-    arguments and returns the module; `seed` fixes the weights that it draws. `weights` is a file to fill it from.
-    `mean` and `std` are for a model that expects normalised input, and `bgr` for one that takes OpenCV's colours.
-    `classes` give timm's model a new head, to be trained.
+    Args:
+        name: The path of a checkpoint, "file.py:function", "package.module:function" or "timm:NAME". The function is
+            imported and called without arguments, and must return a module.
+        weights: A file of weights to load into a model from a function or from timm.
+        mean: For a model that expects normalised input, the mean on the scale 0 to 1: one value, or one per channel.
+        std: The standard deviation, in the same form.
+        bgr: Whether the model takes its colours in OpenCV's order.
+        classes: For a model from timm, class names for which it gets a new, untrained head.
+        seed: Fixes any weights that are drawn at random while the model is built.
+
+    Returns:
+        The model in eval mode, taking images in [0, 1].
+
+    Raises:
+        InputError: The model can't be found or built, the weights do not fit it, or a normalisation is given for a
+            model that has its own.
     """
     options: dict[str, Any] = {"mean": mean, "std": std, "bgr": bgr or None}
     given = {key: value for key, value in options.items() if value is not None}

@@ -18,7 +18,14 @@ MOST_GLIMPSES, MOST_ROLLOUTS, WIDEST_PATCH = 100, 1000, 2048
 
 @dataclass(frozen=True)
 class Rollout:
-    """The axes are images, rollouts and, for all but `logits`, glimpses. Each mean comes from its state."""
+    """The sequences of glimpses that `RecurrentAttention.look` took. Each tensor's first axes are images and rollouts.
+
+    Attributes:
+        logits: The class scores after the last glimpse.
+        locations: Where each glimpse was taken, as (down, across).
+        means: The policy's proposal for each location.
+        states: The LSTM's state that each proposal came from.
+    """
 
     logits: Tensor
     locations: Tensor  # as sampled, so they may lie beyond -1..1; the retina looks at the nearest place inside
@@ -27,13 +34,26 @@ class Rollout:
 
 
 class RecurrentAttention(Architecture):
-    """Takes `glimpses` looks, each with `scales` patches of `patch` × `patch` values. Works on any image size.
+    """A classifier that looks at a few small parts of an image in turn (Mnih et al. 2014; Moskovitz 2018).
 
-    By default there are enough scales for the widest patch to span 60% of the image.
+    Each look, or glimpse, is a set of square patches around one location. An LSTM accumulates the glimpses, and a
+    policy proposes the next location. One whole sequence of glimpses is a rollout. The locations are sampled in eval
+    mode too, so the model is random. Its scores are the log of the mean probabilities over its rollouts. It takes
+    images of any size, and is trained with `uf.training.Reinforce`.
 
-    Each location is drawn around the policy's choice with the standard deviation `spread`, in eval mode too, where the
-    scores are the log of the mean probabilities over `rollouts`. With `random_looks` it ignores its policy and looks
-    anywhere: the control that shows what the policy has learned. Train it with `uf.training.Reinforce`.
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+        glimpses: The number of glimpses in a rollout, at most 100.
+        patch: The side of the smallest patch, in pixels. The wider ones are pooled to this size.
+        scales: The number of patches in a glimpse, each twice as wide as the last, up to 2,048 pixels. By default there
+            are enough for the widest to span 60% of the image.
+        rollouts: The number of rollouts that are averaged in eval mode, at most 1,000. Train mode takes one.
+        spread: The standard deviation of a location around the policy's proposal. Locations run from -1 to 1.
+        random_looks: Whether to ignore the policy and look anywhere. This control shows what the policy has learned.
+
+    Raises:
+        InputError: The shape or a size is out of range.
     """
 
     name = "attention"
@@ -74,9 +94,18 @@ class RecurrentAttention(Architecture):
     def look(
         self, images: Tensor, rollouts: int = 1, *, smooth: bool = False, detach: bool = False, reach: int | None = None
     ) -> Rollout:
-        """Follow the policy. `detach` cuts the gradient at each sampled location, as REINFORCE needs.
+        """Take the glimpses, and record where they fell.
 
-        With `reach`, the gradient gets to the image only through that many first glimpses.
+        Args:
+            images: A batch of images in [0, 1].
+            rollouts: The number of independent sequences of glimpses for each image.
+            smooth: Whether glimpses may lie between pixels, which gives their content a gradient for their location.
+            detach: Whether to cut the gradient at each sampled location, as REINFORCE needs.
+            reach: If given, the gradient reaches the image only through this many first glimpses.
+
+        Returns:
+            A record of `logits` in the shape (images, rollouts, classes), and of the sampled `locations`, the policy's
+            `means` and the LSTM's `states`, each in the shape (images, rollouts, glimpses, values).
         """
         retina = Retina(images, self.patch, self.scales)
         state = cell = images.new_zeros(len(images), rollouts, 256)
@@ -104,7 +133,12 @@ class RecurrentAttention(Architecture):
         return self._scores(x, 1 if self.training else self.rollouts)
 
     def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
-        """Both reach the whole image through every glimpse. The second also steers where the glimpses fall."""
+        """Offer the audit functions to take gradients from. Each takes a single rollout.
+
+        Returns:
+            Two functions by name. In both, the gradient reaches the image through every glimpse. In the second,
+            glimpses may lie between pixels, so the gradient also shows how to move them.
+        """
         return {
             "every glimpse": partial(self._scores, rollouts=1),
             "glimpses and locations": partial(self._scores, rollouts=1, smooth=True),

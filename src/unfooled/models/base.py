@@ -24,7 +24,12 @@ def require_shape(shape: Sequence[int], least_side: int = 1) -> None:
 
 
 class Normalize(nn.Module):
-    """Subtract a mean and divide by a spread, one of each per channel. Both are saved with the model."""
+    """A layer that subtracts a mean and divides by a standard deviation. Both are saved with the model.
+
+    Args:
+        mean: One value for all channels, or one for each.
+        std: The standard deviation, in the same form.
+    """
 
     mean: Tensor
     std: Tensor
@@ -39,7 +44,18 @@ class Normalize(nn.Module):
 
 
 class Architecture(nn.Module):
-    """A network that a checkpoint can build again from its name and settings. It runs its children in order."""
+    """The base class of this library's networks, which a checkpoint can build again from their name and settings.
+
+    By default it runs its child modules in order. The first of them normalises the images.
+
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+        **sizes: Further settings to record, each a whole number of at least 1.
+
+    Raises:
+        InputError: The shape or a size is out of range.
+    """
 
     name: ClassVar[str]
 
@@ -56,7 +72,7 @@ class Architecture(nn.Module):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The arguments that build this network again. One that is an attribute too may have been changed since."""
+        """The arguments that build this network again, with the current value of any that is also an attribute."""
         current = {name: vars(self).get(name, value) for name, value in self._settings.items()}
         return current | {"shape": list(self.shape)}
 

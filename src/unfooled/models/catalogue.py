@@ -19,7 +19,19 @@ MOST_WEIGHTS = 300_000_000
 
 
 def build(name: str, *, seed: int = 0, **settings: Any) -> Architecture:
-    """A new network with weights drawn from `seed`. `settings` are its class's, such as `shape` and `classes`."""
+    """Build one of this library's networks, with new weights.
+
+    Args:
+        name: "cnn", "table1-mnist", "table1-cifar", "resnet18" or "attention".
+        seed: Fixes the initial weights. PyTorch's global generator is left as it was.
+        **settings: Arguments of the network's class, such as `shape`, `classes` and `width`.
+
+    Returns:
+        The network, in train mode.
+
+    Raises:
+        InputError: The name or a setting is unknown or out of range, or there would be over 300 million weights.
+    """
     require_buildable(name, **settings)
     with seeded_torch(derive_seed("weights", seed), torch.device("cpu")):
         return ARCHITECTURES[name](**settings)

@@ -21,7 +21,16 @@ def _head(*widths: int) -> nn.Sequential:
 
 
 class CNN(Architecture):
-    """Two 3 × 3 convolutions, of `width` and twice as many channels, and a dense layer of 128."""
+    """A small network: two 3 × 3 convolutions, each with max pooling, and a hidden dense layer of 128 units.
+
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+        width: The number of channels of the first convolution. The second has twice as many.
+
+    Raises:
+        InputError: The shape or a size is out of range.
+    """
 
     name = "cnn"
 
@@ -32,7 +41,17 @@ class CNN(Architecture):
 
 
 class Table1MNIST(Architecture):
-    """5 × 5 convolutions of 32 and 64 channels, and a dense layer of 1,024."""
+    """The MNIST network in Table 1 of Moskovitz 2018.
+
+    It has 5 × 5 convolutions of 32 and 64 channels, and a hidden dense layer of 1,024 units.
+
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+
+    Raises:
+        InputError: The shape or a size is out of range.
+    """
 
     name = "table1-mnist"
 
@@ -53,9 +72,17 @@ class CentreCrop(nn.Module):
 
 
 class Table1CIFAR(Architecture):
-    """Two 5 × 5 convolutions of 64 channels, and dense layers of 384 and 192, on the central 24 × 24 pixels.
+    """The CIFAR-10 network in Table 1 of Moskovitz 2018, which sees only the central 24 × 24 pixels.
 
-    Training shifts 32 × 32 images by up to 4 pixels, which makes this the paper's random crop.
+    It has two 5 × 5 convolutions of 64 channels, and hidden dense layers of 384 and 192 units. Training shifts
+    CIFAR-10's 32 × 32 images by up to 4 pixels, which turns the central crop into the paper's random crop.
+
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+
+    Raises:
+        InputError: The images are smaller than 24 × 24, or the shape or the number of classes is out of range.
     """
 
     name = "table1-cifar"

@@ -26,7 +26,16 @@ class Block(nn.Module):
 
 
 class ResNet18(Architecture):
-    """`width` is the number of channels in the first of the four stages; each later one doubles it."""
+    """ResNet-18 (He et al. 2016) in its form for small images, with a 3 × 3 first convolution and no pooling after it.
+
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+        width: The number of channels in the first of the four stages. Each later stage doubles it.
+
+    Raises:
+        InputError: The shape or a size is out of range.
+    """
 
     name = "resnet18"
 

@@ -17,7 +17,17 @@ INTERPOLATIONS = "nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"
 
 
 class Wrapper(nn.Module):
-    """Each argument of `__init__` after `net` is kept as an attribute of the same name, and saved."""
+    """The base class of modules that wrap a network, such as the defences.
+
+    A subclass keeps each of its arguments after `net` as an attribute of the same name, from which `settings` reads it.
+    Attributes that describe the network, such as `shape` and `class_names`, can be read through the wrapper.
+
+    Args:
+        net: The network to wrap. It is not copied.
+
+    Raises:
+        InputError: `net` is not a module.
+    """
 
     name: ClassVar[str]
     # These attributes are looked up on the network, unless the wrapper has its own.
@@ -33,21 +43,43 @@ class Wrapper(nn.Module):
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The wrapper's settings by name, as a checkpoint stores them."""
         names = list(inspect.signature(type(self)).parameters)[1:]
         return {name: vars(self)[name] for name in names if name in vars(self)}
 
     @classmethod
     def restore(cls, net: nn.Module, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
-        """The wrapper that had these `settings` and, of its own, these `tensors`."""
+        """Build the wrapper again from what a checkpoint has stored.
+
+        Args:
+            net: The network to wrap, with its weights already loaded.
+            settings: The stored `settings`.
+            tensors: The stored `state_dict`, for a wrapper that has tensors of its own.
+
+        Returns:
+            The wrapper.
+        """
         return cls(net, **settings)
 
 
 class Prepared(Wrapper):
-    """Another library's network, made to take images in [0, 1] and return plain scores.
+    """Adapt another library's network, so that it takes RGB images in [0, 1] and returns a tensor of scores.
 
-    `shape` is the (channels, height, width) that image files are brought to, and `crop` the share of each side
-    that is kept. With a `crop_mode` and an `interpolation`, timm's own transform does that. `bgr` is for a network
-    that takes its colours in OpenCV's order; `mean` and `std` are then in that order too.
+    The wrapper itself only normalises and reorders the colours. `shape`, `crop`, `crop_mode` and `interpolation` tell
+    the readers in `uf.data` how to bring image files to the network's size.
+
+    Args:
+        net: The network. It may return a tensor, or an object or dict with `logits`.
+        mean: The mean to subtract, on the scale 0 to 1: one value for all channels, or one for each.
+        std: The standard deviation to divide by, in the same form.
+        shape: The channels, height and width that the network takes.
+        crop: The share of each side of an image that is kept.
+        crop_mode: "center", "squash" or "border", to have timm's own transform crop and scale the images.
+        interpolation: The interpolation of timm's transform. By default it is "bicubic".
+        bgr: Whether the network takes its colours in OpenCV's order. `mean` and `std` are then in that order too.
+
+    Raises:
+        InputError: `mean` or `std` is not on the scale 0 to 1, or another setting is unknown or out of range.
     """
 
     name = "prepared"

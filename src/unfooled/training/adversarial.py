@@ -50,7 +50,17 @@ def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Adversarial(ABC):
-    """An objective with a threat. The loop ramps its radius, and watches validation accuracy under it."""
+    """The base class of the objectives that train on adversarial examples.
+
+    With such an objective, `uf.train` can ramp up the radius, and it keeps the epoch with the best validation accuracy
+    under attack. A subclass is a frozen dataclass that defines `__call__`.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name: ClassVar[str]
 
@@ -65,16 +75,43 @@ class Adversarial(ABC):
                 require_size(name, value, zero=name != "step_size")
 
     def scaled(self, factor: float) -> Self:
-        """The same objective at a share of its radius."""
+        """Copy the objective with a smaller or larger radius.
+
+        Args:
+            factor: The number that the radius is multiplied by.
+
+        Returns:
+            The copy.
+        """
         return replace(self, threat=self.threat.scaled(factor))
 
     @abstractmethod
-    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor: ...
+    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        """Attack a batch, and compute the loss to minimise.
+
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+
+        Returns:
+            The loss, as one number.
+        """
 
 
 @dataclass(frozen=True)
 class PGDTraining(Adversarial):
-    """The loss on PGD's examples (Madry et al. 2018). `step_size` defaults to 2.5 radii over `steps`; 10 in L1."""
+    """Train on examples from projected gradient descent (PGD) with a random start, as in Madry et al. 2018.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        steps: The number of PGD steps for each batch.
+        step_size: The size of each step. By default the steps add up to the threat's `path_length` times its radius,
+            which is 2.5 radii in L∞ and L2, and 10 in L1.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "pgd"
 
@@ -95,7 +132,20 @@ class PGDTraining(Adversarial):
 
 @dataclass(frozen=True)
 class TRADES(PGDTraining):
-    """The clean loss, plus `beta` times the most that PGD can make the prediction diverge (Zhang et al. 2019)."""
+    """Minimise the clean loss plus the divergence between clean and attacked predictions (Zhang et al. 2019).
+
+    The examples come from PGD, which maximises that Kullback-Leibler divergence.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        steps: The number of PGD steps for each batch.
+        step_size: The size of each step. By default the steps add up to the threat's `path_length` times its radius,
+            which is 2.5 radii in L∞ and L2, and 10 in L1.
+        beta: The weight of the divergence. A larger one gives up clean accuracy for robustness.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "trades"
 
@@ -116,7 +166,17 @@ def _trades(net: nn.Module, images: Tensor, examples: Tensor, labels: Tensor, be
 
 @dataclass(frozen=True)
 class NFGSM(Adversarial):
-    """One FGSM step from `noise` radii of noise, not projected back (de Jorge et al. 2022). It costs two passes."""
+    """Train on one gradient step from a noisy image, with no projection onto the threat (de Jorge et al. 2022).
+
+    The step is as long as the radius. Each batch costs two forward and two backward passes.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        noise: The size of the random noise, in radii.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "n-fgsm"
 
@@ -130,7 +190,18 @@ class NFGSM(Adversarial):
 
 @dataclass(frozen=True)
 class FreeTraining(Adversarial):
-    """Each batch is used `replays` times, and each backward pass also moves its examples (Shafahi et al. 2019)."""
+    """Repeat each batch, and let each backward pass update both the weights and the examples (Shafahi et al. 2019).
+
+    The weights change between the repeats, so this objective can't be called like the others. Give it to `uf.train`, or
+    use `replay` in a loop of your own.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        replays: How many times each batch is used.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "free"
 
@@ -140,7 +211,19 @@ class FreeTraining(Adversarial):
         return loss_and_scores(net, examples, labels)[0]
 
     def replay(self, net: nn.Module, images: Tensor, labels: Tensor, carry: dict[str, Tensor]) -> Iterator[Tensor]:
-        """Yield each replay's loss, to be backpropagated. `carry` takes the last change on to the next batch."""
+        """Go through the replays of one batch.
+
+        Call `backward` on each loss and step the optimiser before you take the next, and run the generator to its end.
+
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+            carry: A dict, empty at first, in which the last perturbation is kept as the start for the next batch.
+
+        Yields:
+            The loss of each replay.
+        """
         threat, extra_pass = self.threat, feedback.rule_of(net) is not None  # the attack needs the true gradient
         if "change" in carry:
             x = threat.project(images + carry["change"][torch.arange(len(images)) % len(carry["change"])], images)
@@ -160,7 +243,16 @@ class FreeTraining(Adversarial):
 
 @dataclass(frozen=True)
 class FreeTRADES(FreeTraining):
-    """Free training with the TRADES loss, as in Dean and Sarkar 2022, whose λ = 1 is `beta` = 1."""
+    """Free training with the TRADES loss, as in Dean and Sarkar 2022.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        replays: How many times each batch is used.
+        beta: The weight of the divergence between clean and attacked predictions. The paper's λ = 1 is `beta` = 1.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "free-trades"
 

@@ -16,12 +16,22 @@ ATTACKED_IMAGES = 1000  # validation images that are attacked after each epoch
 
 
 class CollapseWarning(UserWarning):
-    """Adversarial training has gone wrong. The best epoch is still the one that is kept."""
+    """Adversarial training has lost much of its accuracy. The best epoch is still the one that is kept."""
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """With an adversarial objective, `robust_accuracy` is under PGD, and `collapse` says what has gone wrong."""
+    """The results of one epoch of training. Accuracies run from 0 to 1.
+
+    Attributes:
+        number: The epoch's number, from 1.
+        loss: The mean training loss.
+        validation_accuracy: The accuracy on clean validation images.
+        seconds: The time that the epoch took, with its validation.
+        robust_accuracy: The accuracy under 20 steps of PGD on up to 1,000 validation images, or None if the objective
+            is not adversarial.
+        collapse: A warning in words if adversarial training has gone wrong, and otherwise None.
+    """
 
     number: int
     loss: float
@@ -33,7 +43,13 @@ class Epoch:
 
 @dataclass
 class History:
-    """For a network with a feedback rule, `alignments` has an entry from before training and one for each epoch."""
+    """The record of a training run.
+
+    Attributes:
+        recipe: The settings that were used.
+        epochs: The results of each epoch, in order.
+        alignments: For a network with a feedback rule, its alignment before training and after each epoch.
+    """
 
     recipe: Recipe
     epochs: list[Epoch] = field(default_factory=list)
@@ -41,7 +57,7 @@ class History:
 
     @property
     def best(self) -> Epoch:
-        """The epoch whose weights were kept: by robust accuracy if it was watched, then by clean, then the latest."""
+        """The epoch whose weights were kept. Robust accuracy decides, then clean accuracy; in a tie, the later wins."""
         return max(self.epochs, key=lambda epoch: (epoch.robust_accuracy or 0, epoch.validation_accuracy, epoch.number))
 
 
@@ -62,6 +78,15 @@ def find_collapse(earlier: Sequence[Epoch], clean: float, robust: float, validat
 
 
 def accuracy(net: nn.Module, split: Split) -> float:
+    """Measure a network's accuracy on clean images, in eval mode. A random network gets a fixed seed.
+
+    Args:
+        net: A module from images in [0, 1] to class scores.
+        split: The images and their labels, such as `data.test`.
+
+    Returns:
+        The share of the images that is classified correctly.
+    """
     return int((predict(net, split.pixels, seed=0).argmax(1).cpu() == split.labels.cpu()).sum()) / len(split)
 
 

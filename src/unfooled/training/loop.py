@@ -55,13 +55,43 @@ def train(
     progress: bool = True,
     on_epoch: Callable[[Epoch], None] | None = None,
 ) -> History:
-    """Train `net` in place, and leave it in eval mode with the weights of its best epoch.
+    """Train a network in place, and leave it in eval mode with the weights of its best epoch.
 
-    `data` comes from `uf.data.load`, or is a pair (images, labels), a Dataset or a DataLoader. Settings that are left
-    out come from `preset`: "default", "paper" or a `Recipe`, which describes them. `net` is moved to `device` if one is
-    given. Each new best is saved to `out`, and the same call resumes a run that did not finish. `mixed_precision`
-    (bfloat16) is on by default for our own architectures, if the hardware has it. If `distributed`, every process
-    under `torchrun` makes this call, and they share each batch.
+    Settings that are left as None come from `preset`. Training stores the weights with the channels last, and computes
+    in bfloat16, if a check on 16 images shows that the network's scores and gradients stay the same.
+
+    Args:
+        net: Any module from images in [0, 1] to class scores. It gets the data's classes as its `class_names`.
+        data: A `uf.data.Data`, or a pair (images, labels), a Dataset or a DataLoader. Of the last three, a tenth is
+            held out for validation.
+        objective: The loss to minimise: one from `uf.training`, or any function `(net, images, labels) -> loss`.
+        preset: The settings to start from: "default", "paper" (those of Moskovitz 2018) or a `uf.training.Recipe`.
+        epochs: The length of training, in passes over the training images.
+        steps: The length of training in batches, in place of `epochs`.
+        batch_size: The most images in a batch, over all processes together.
+        learning_rate: The highest learning rate of the schedule.
+        weight_decay: The optimiser's weight decay.
+        augment: Whether to apply the preset's augmentation.
+        average: Whether to validate and keep a running average of the weights.
+        ramp: The share of training over which an adversarial objective's radius grows from 0 to its full size.
+        smoothed: Whether to apply a 2 × 2 median filter to a random half of the images, which prepares the network for
+            the kernel vote.
+        mixed_precision: Whether to compute in bfloat16. None uses it if the hardware has it and the network passes the
+            check. True uses it without a check.
+        seed: Fixes the order of the images, the augmentation and the attacks, but not the initial weights.
+        device: The device that `net` is moved to. By default it stays where it is.
+        out: A checkpoint file, to which each new best epoch is saved. If a run is interrupted, the same call resumes it
+            from a second file beside this one.
+        distributed: Whether to share each batch among the processes under `torchrun`, which must all make this call.
+        progress: Whether to show a progress bar.
+        on_epoch: A function that is called with each finished `uf.training.Epoch`, in the main process.
+
+    Returns:
+        The settings that were used, and the results of each epoch.
+
+    Raises:
+        InputError: The network, the data or a setting can't be used; the loss is no longer finite; or the file beside
+            `out` is damaged or belongs to a run with other settings.
     """
     require_module(net)
     if (weight := first_weight(net)) is None:

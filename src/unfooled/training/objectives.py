@@ -15,24 +15,57 @@ Objective = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (network in train m
 
 @dataclass(frozen=True)
 class CrossEntropy:
+    """The ordinary loss for classification.
+
+    Args:
+        label_smoothing: The share of the target probability that is spread evenly over all classes.
+    """
+
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of a batch.
+
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+
+        Returns:
+            The mean loss over the images.
+        """
         return F.cross_entropy(scores_of(net(images), len(images)), labels, label_smoothing=self.label_smoothing)
 
 
 @dataclass(frozen=True)
 class Reinforce:
-    """For `RecurrentAttention`: cross-entropy for the class, and REINFORCE with a learned baseline for the locations.
+    """The loss for `RecurrentAttention`: cross-entropy for the class, and REINFORCE for where it looks.
 
-    The reward is the probability given to the right class. That is the mean of the paper's reward, 1 for a right
-    answer drawn from those probabilities, without the noise of the draw.
+    REINFORCE uses a learned baseline. Its reward is the probability given to the correct class. That is the expected
+    value of the paper's reward, which is 1 if an answer drawn from those probabilities is correct.
+
+    Args:
+        policy_weight: The weight of the REINFORCE term.
+        label_smoothing: The share of the target probability that is spread evenly over all classes.
     """
 
     policy_weight: float = 0.1
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of a batch, from one sequence of glimpses for each image.
+
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+
+        Returns:
+            The mean loss over the images.
+
+        Raises:
+            InputError: The network is not a `RecurrentAttention`.
+        """
         return self._loss_and_scores(net, images, labels)[0]
 
     def _loss_and_scores(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

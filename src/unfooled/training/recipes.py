@@ -17,10 +17,26 @@ EPOCHS = {"mnist": 6, "mnist-5k": 12, "fashion-mnist": 15, "cifar10": 30}
 
 @dataclass(frozen=True)
 class Recipe:
-    """Training lasts `steps` if that is set, and otherwise `epochs`. `learning_rate` is the peak of the schedule.
+    """A whole set of training settings, which `uf.train` takes as its `preset`.
 
-    With `average`, what is validated and kept is a running mean of the weights. `ramp` is the share of training over
-    which an adversarial objective's radius grows from 0. With `smoothed`, half of the images get the vote's median.
+    Args:
+        epochs: The length of training in passes over the training images, unless `steps` is set.
+        batch_size: The most images in a batch.
+        learning_rate: The highest learning rate of the schedule.
+        weight_decay: The optimiser's weight decay.
+        steps: The length of training in batches, or None to go by `epochs`.
+        optimizer: "adamw", or "sgd" for SGD with a momentum of 0.9.
+        anneal: Whether the learning rate rises over the first twentieth of training and then falls along a cosine.
+            Otherwise it is constant.
+        augmentation: The random changes that are made to the training images.
+        objective: The loss to minimise, as a function `(net, images, labels) -> loss`.
+        average: Whether to validate and keep a running average of the weights, which covers about the last twentieth of
+            the steps so far.
+        ramp: The share of training over which an adversarial objective's radius grows from 0 to its full size.
+        smoothed: Whether to apply a 2 × 2 median filter to a random half of the images.
+
+    Raises:
+        InputError: A number is out of range.
     """
 
     epochs: int = 20
@@ -47,6 +63,18 @@ class Recipe:
 
 
 def default_recipe(net: nn.Module, data: Data) -> Recipe:
+    """Choose the default settings for ordinary training.
+
+    For an adversarial objective, `uf.train` also averages the weights, ramps up the radius, and makes at least 12
+    passes over the images, counting each replay of free training as one.
+
+    Args:
+        net: The network. Its architecture and its feedback rule affect the settings.
+        data: The data. Its name, its size and its augmentation affect them too.
+
+    Returns:
+        The settings.
+    """
     epochs, batch_size = EPOCHS.get(data.name, Recipe.epochs), 128 if len(data.train) > 10_000 else 64
     recipe = Recipe(epochs, batch_size, augmentation=data.augmentation)
     if isinstance(net, RecurrentAttention):
@@ -61,7 +89,18 @@ def default_recipe(net: nn.Module, data: Data) -> Recipe:
 
 
 def paper_recipe(net: nn.Module, data: Data) -> Recipe:
-    """The settings of Moskovitz 2018. The paper gives no learning rates; these are the usual ones."""
+    """Give the settings of Moskovitz 2018. The paper states no learning rates, so these are common choices.
+
+    Args:
+        net: A `RecurrentAttention`, `Table1MNIST` or `Table1CIFAR`.
+        data: Not used. It is there so that this function is called like `default_recipe`.
+
+    Returns:
+        The settings.
+
+    Raises:
+        InputError: The paper has no settings for this network.
+    """
     plain = Recipe(learning_rate=1e-3, weight_decay=0, anneal=False)
     if isinstance(net, RecurrentAttention):
         return replace(plain, steps=100_000, batch_size=32, learning_rate=0.01, optimizer="sgd", objective=Reinforce())
