@@ -13,6 +13,7 @@ from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.prediction import predict
 
 TRAINING_SIDE, LARGEST_KEPT = 64, 128  # a new network gets 64 × 64 images, unless all have one size of at most 128
+SIZE_ERRORS = AssertionError, ValueError, IndexError, TypeError  # what a model's own check of the size may raise
 Size = int | tuple[int, int] | None
 
 
@@ -58,9 +59,9 @@ def shape_for(stored: Iterable[Shape], model: nn.Module | None, size: Size) -> S
 
 
 def count_classes(model: nn.Module, shape: Shape) -> int:
-    with model_may_fail() as failures:  # a model's own check of the size may raise anything
+    with model_may_fail() as failures:
         return predict(model, torch.zeros(2, *shape), seed=0).shape[1]
-    if isinstance(error := failures[0], InputError):
+    if isinstance(error := failures[0], InputError) or not isinstance(error, SIZE_ERRORS):
         raise error
     raise InputError(f"The model failed on images of shape {shape}: {error}") from error
 
