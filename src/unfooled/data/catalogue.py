@@ -29,20 +29,29 @@ ENTRIES = {
     "fashion-mnist": Entry(digits.FASHION_MNIST.read, CLOTHES, 5000, Augmentation(shift=1, flip=True)),
     "cifar10": Entry(cifar.read, OBJECTS, 5000, Augmentation(shift=4, flip=True)),
     "mnist-5k": Entry(digits.read_embedded, DIGITS, 500, Augmentation(shift=2)),
-    "mnist-translated": Entry(partial(cluttered_mnist.read, scraps=0), DIGITS, 5000, Augmentation(shift=4)),
-    "mnist-cluttered": Entry(partial(cluttered_mnist.read, scraps=4), DIGITS, 5000, Augmentation(shift=4)),
+    "mnist-translated": Entry(partial(cluttered_mnist.read, fragments=0), DIGITS, 5000, Augmentation(shift=4)),
+    "mnist-cluttered": Entry(partial(cluttered_mnist.read, fragments=4), DIGITS, 5000, Augmentation(shift=4)),
 }
 NAMES = tuple(ENTRIES)
 
 
 def load(name: str, data_dir: PathLike | None = None) -> Data:
-    """Read a data set from `data_dir`, `$UNFOOLED_DATA` or the user's cache, downloading what is not there."""
-    entry = choose("data set", name, ENTRIES)
-    train, test = entry.read(Path(data_dir or os.environ.get("UNFOOLED_DATA") or _cache()).expanduser())
-    return Data(name, entry.classes, train[: -entry.held_out], train[-entry.held_out :], test, entry.augmentation)
+    """Load a named data set, and download its files if they are missing.
 
+    Args:
+        name: "mnist", "fashion-mnist", "cifar10", "mnist-5k", "mnist-translated" or "mnist-cluttered".
+        data_dir: The folder for the files. By default it is `$UNFOOLED_DATA`, or else the user's cache folder.
 
-def _cache() -> Path:
+    Returns:
+        The data set. Its validation split is the end of the official training set.
+
+    Raises:
+        InputError: The name is unknown, a download fails, or a file does not match its official checksum.
+    """
     import pooch
 
-    return pooch.os_cache("unfooled")
+    entry = choose("data set", name, ENTRIES)
+    train, test = entry.read(
+        Path(data_dir or os.environ.get("UNFOOLED_DATA") or pooch.os_cache("unfooled")).expanduser()
+    )
+    return Data(name, entry.classes, train[: -entry.held_out], train[-entry.held_out :], test, entry.augmentation)

@@ -9,7 +9,9 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from unfooled.data.splits import spaced
 from unfooled.defenses import counting
 from unfooled.defenses.kernels import Matcher, Matrices, Transformation, layer_names, stages
 from unfooled.defenses.median import median
@@ -20,16 +22,21 @@ from unfooled.runtime.devices import place
 from unfooled.runtime.inputs import as_images
 from unfooled.runtime.prediction import scores_of
 from unfooled.runtime.seeding import derive_seed, seeded_torch
-from unfooled.runtime.view import View
 from unfooled.threats.geometry import uniform_noise
 
-MOST_KEPT = 2**29  # bytes of the samples' kernel matrices; beyond it they are computed when they are needed
-MOST_DRAWN = 2**24  # values of noise at a time
+CACHE_BYTES = 2**29  # the samples' kernel matrices are cached if they fit in this, and else computed when needed
+NOISE_VALUES = 2**24  # the most values of noise that are drawn at a time
+CHECKED_SAMPLES = 8  # the optimised copy of the network must give the same results on so many
 
 
 @dataclass(frozen=True)
 class Draws:
-    """All the chance in a vote. For each image and class: a row of the vote's `samples`, and noise in [-1, 1]."""
+    """All the random choices in a kernel vote on a batch of images. `KernelVote.draw` makes them.
+
+    Attributes:
+        samples: For each image and class, the index of the sample that the copy is moved toward.
+        noise: For each image and class, an image of noise in [-1, 1]. The copy starts with `c2` times this added.
+    """
 
     samples: Tensor
     noise: Tensor
@@ -37,7 +44,19 @@ class Draws:
 
 @dataclass(frozen=True)
 class Explanation:
-    """One image's vote. Copy k was moved toward `samples[k]`, an image of class k, and then seen as `ballots[k]`."""
+    """The details of the kernel vote on one image.
+
+    Attributes:
+        image: The image.
+        smoothed: The image after the median filter.
+        samples: For each class, the training image that its copy was moved toward.
+        copies: For each class, the transformed copy.
+        ballots: The network's label for each copy.
+        bare_answer: The network's label for the image, without the defence.
+        answer: The label that the vote gives.
+        quorum: How many copies had to agree to overrule the network.
+        class_names: The network's class names, or None if it has none.
+    """
 
     image: Tensor
     smoothed: Tensor
@@ -51,21 +70,42 @@ class Explanation:
 
 
 @contextmanager
-def _private(device: torch.device) -> Iterator[None]:
-    """The transformations need gradients, in full precision, whatever the caller has switched off or is watching."""
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Compute with gradients and in full precision, whatever the caller has set, and unseen by the audit's tracer."""
     with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         yield
 
 
 class KernelVote(Wrapper):
-    """`net`, with a vote that may overrule it. It keeps up to `samples` correctly classified `images` of each class.
+    """The defence of Dean and Sarkar 2022, in which transformed copies of an image may overrule the network.
 
-    The input is smoothed, and copied once for each class. Each copy takes `steps` of RMSprop toward the matrices
-    (V Vᵀ + `e`) ** `d` that a sample of its class has at `layers`, within `c1` in L1 and `c2` in L∞. If at least
-    `quorum` copies then agree on a label other than the network's, that label is raised to the top of the logits.
+    The image is smoothed by a median filter, and copied once for each class. RMSprop moves each copy so that its kernel
+    matrices approach those of a sample, which is a stored training image of that class. If V holds a layer's output
+    with a row for each channel, the kernel matrix is (V Vᵀ + `e`) ** `d`, element by element.
 
-    By default `layers` are all of `stages(net, images)`, and `quorum` is nine tenths of the classes. `rho_is` says
-    whether `rho` is RMSprop's "decay" or its "momentum". `seed` chooses the samples to keep; each call draws anew.
+    A call returns the network's own logits. If at least `quorum` copies agree on a label other than the network's, that
+    label's logit is raised above the rest. Each call draws new samples and starting points.
+
+    Args:
+        net: The network to defend. It is not copied.
+        images: Training images to take the samples from: a tensor, an array, a Dataset or a DataLoader.
+        labels: Their classes, unless `images` brings its own.
+        layers: The names of the layers whose kernel matrices are compared. By default they are `stages(net, images)`.
+        quorum: How many copies must agree. By default it is nine tenths of the classes, rounded up.
+        e: The offset in the kernel.
+        d: The degree of the kernel, from 1 to 8.
+        c1: The furthest that a copy may move from the smoothed image, in the L1 norm.
+        c2: The same in the L∞ norm.
+        steps: The number of RMSprop steps for each copy.
+        learning_rate: RMSprop's learning rate.
+        rho: The paper's ρ.
+        rho_is: Whether RMSprop uses `rho` as its "decay", or as its "momentum" with a decay of 0.99.
+        samples: The most samples to keep for each class. The network must classify them correctly once they are
+            smoothed.
+        seed: Fixes which samples are kept.
+
+    Raises:
+        InputError: A setting is out of range, a layer is unknown or gives no feature maps, or some class has no sample.
     """
 
     name = "kernel-vote"
@@ -106,8 +146,8 @@ class KernelVote(Wrapper):
         self.transformation, self.classes = transformation, int(labels[-1]) + 1
         self.quorum = -(-9 * self.classes // 10) if quorum is None else quorum
         require_count("quorum", self.quorum, most=self.classes)
-        self._made_for: object = None
-        with _private(samples.device):
+        self._prepared_for: object = None
+        with _isolated(samples.device):
             self._prepare()
 
     @property
@@ -127,21 +167,31 @@ class KernelVote(Wrapper):
         return vote
 
     def with_settings(self, **changes: Any) -> Self:
-        """Another vote on the same network and samples."""
+        """Make another vote with the same network and samples.
+
+        Args:
+            **changes: New values for any of the keys of `settings`, such as `quorum=3`.
+
+        Returns:
+            The new vote.
+
+        Raises:
+            InputError: A setting is unknown or out of range.
+        """
         if unknown := changes.keys() - self.settings.keys():
             raise InputError(f"The vote has no setting {min(unknown)!r}. It has: {', '.join(self.settings)}.")
         return self.restore(self.net, self.settings | changes, dict(self.named_buffers(recurse=False)))
 
     def _prepare(self) -> None:
-        """Make the private copy of the network, and the samples' matrices, again if the weights have changed."""
+        """Make the optimised copy of the network and the samples' matrices, unless they are of the current weights."""
         tensors = [t.detach() for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]
         state = self.samples.device, self.samples.dtype, torch.stack([t.sum().double() for t in tensors]).tolist()
-        if state != self._made_for:
+        if state != self._prepared_for:
             samples = place(self.samples, self.net)
-            self._matcher = Matcher(self.net, self.transformation, samples[:1].clone())
+            self._matcher = Matcher(self.net, self.transformation, samples[spaced(CHECKED_SAMPLES, len(samples))])
             size = len(samples) * sum(matrix.nbytes for matrix in self._matcher.matrices(samples[:1]).values())
-            self._matrices = self._matcher.matrices(samples) if size <= MOST_KEPT else None
-            self._made_for = state
+            self._matrices = self._matcher.matrices(samples) if size <= CACHE_BYTES else None
+            self._prepared_for = state
 
     def _targets(self, rows: Tensor) -> Matrices:
         if self._matrices is None:
@@ -149,7 +199,14 @@ class KernelVote(Wrapper):
         return {name: matrices[rows] for name, matrices in self._matrices.items()}
 
     def draw(self, x: Tensor) -> Draws:
-        """Fresh draws for the images `x`, from PyTorch's global generator."""
+        """Make the random choices for a vote, with PyTorch's global generator.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+
+        Returns:
+            The choices. Passing them to `vote(x, draws)`, `copies` or `ballots` makes that call repeatable.
+        """
         counts = self.sample_labels.bincount()
         within = torch.randint(2**31, (len(x), self.classes), device=x.device) % counts
         noise = uniform_noise(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
@@ -170,7 +227,7 @@ class KernelVote(Wrapper):
         if draws is not None:
             yield smooth, draws
             return
-        for part in smooth.split(max(1, MOST_DRAWN // (self.classes * self.samples[0].numel()))):
+        for part in smooth.split(max(1, NOISE_VALUES // (self.classes * self.samples[0].numel()))):
             yield part, self.draw(part)
 
     def _copies(self, smooth: Tensor, draws: Draws, wanted: Tensor | None = None) -> Tensor:
@@ -188,14 +245,14 @@ class KernelVote(Wrapper):
         while (needed := counting.still_needed(logits, ballots, self.quorum)).any():
             wanted = (ballots < 0) & (numbers < ((ballots >= 0).sum(1) + needed)[:, None])
             undecided = (ballots < 0) & (needed > 0)[:, None]
-            if smooth.is_cuda and 4 * undecided.sum() <= self._matcher.view.batch_size:  # as quick as a single copy
+            if smooth.is_cuda and 4 * undecided.sum() <= self._matcher.view.batch_size:  # as fast as one copy on a GPU
                 wanted = undecided
             ballots[wanted] = self._matcher.view.scores(self._copies(smooth, draws, wanted)).argmax(1)
         return counting.decide(logits, ballots, self.quorum)
 
     def forward(self, x: Tensor, draws: Draws | None = None) -> Tensor:
         logits = scores_of(self.net(x.clone()), len(x))
-        with _private(x.device):
+        with _isolated(x.device):
             bare, answers, done = logits.detach().clone(), [], 0
             for smooth, drawn in self._parts(x, draws) if len(x) else ():
                 answers.append(self._answers(smooth, drawn, bare[done : (done := done + len(smooth))]))
@@ -206,27 +263,63 @@ class KernelVote(Wrapper):
         return logits + lifts
 
     def copies(self, x: Tensor, draws: Draws | None = None) -> Tensor:
-        """Every transformed copy of each image: (images, classes, channels, height, width)."""
-        with _private(x.device):
+        """Make every transformed copy of each image.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+            draws: The random choices to use, from `draw`. By default new ones are drawn.
+
+        Returns:
+            The copies, in the shape (images, classes, channels, height, width). They carry no gradient.
+        """
+        with _isolated(x.device):
             return torch.cat([self._copies(*part) for part in self._parts(x, draws)]).unflatten(0, (len(x), -1))
 
     def ballots(self, x: Tensor, draws: Draws | None = None) -> Tensor:
-        """The label of every copy of each image: (images, classes)."""
-        with _private(x.device):
+        """Make every transformed copy of each image, and classify it.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+            draws: The random choices to use, from `draw`. By default new ones are drawn.
+
+        Returns:
+            The network's label for each copy, in the shape (images, classes).
+        """
+        with _isolated(x.device):
             scores = [self._matcher.view.scores(self._copies(*part)) for part in self._parts(x, draws)]
             return torch.cat(scores).argmax(1).view(len(x), -1)
 
     def toward(self, x: Tensor, samples: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Smooth each image and move it toward a smoothed sample of your own; also each layer's loss before that."""
-        with _private(x.device):
+        """Transform images as the vote does, but toward samples of your own choice.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+            samples: One image for each of `x`. Both are smoothed first.
+
+        Returns:
+            The transformed images, and a dict from each layer to each image's loss before the transformation. The loss
+            is the summed squared difference between the two kernel matrices.
+        """
+        with _isolated(x.device):
             smooth, goals = self._smoothed(x), self._smoothed(samples)
             self._prepare()
             moved = self._matcher.transform(smooth, uniform_noise(smooth), self._matcher.matrices(goals))
             return moved, self._matcher.losses(smooth, goals)
 
     def explain(self, image: Any, *, seed: int = 0) -> Explanation:
-        """One image's vote, with all its copies. `uf.reporting.vote_picture` draws it."""
-        with _private(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
+        """Take the vote on one image, and keep its details. `uf.reporting.vote_picture` draws them.
+
+        Args:
+            image: One image, with or without a batch axis.
+            seed: Fixes the random choices, as the `seed` of `uf.predict` does.
+
+        Returns:
+            The copies, their labels and the answer.
+
+        Raises:
+            InputError: There is more than one image, or its shape is not that of the samples.
+        """
+        with _isolated(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
             x = place(as_images(image[None] if getattr(image, "ndim", 4) == 3 else image), self.net)
             if len(x) != 1:
                 raise InputError(f"explain takes one image, not {len(x)}.")
@@ -234,35 +327,31 @@ class KernelVote(Wrapper):
             copies = self._copies(smooth, draws)
             logits, ballots = self._matcher.view.scores(x), self._matcher.view.scores(copies).argmax(1)
             answers = int(logits.argmax()), int(counting.decide(logits, ballots[None], self.quorum))
-        names = getattr(self, "class_names", None)
-        return Explanation(
-            x[0], smooth[0], self.samples[draws.samples[0]], copies, ballots, *answers, self.quorum, names
-        )
+        samples, names = self.samples[draws.samples[0]], getattr(self, "class_names", None)
+        return Explanation(x[0], smooth[0], samples, copies, ballots, *answers, self.quorum, names)
 
     def committee(self, x: Tensor) -> Tensor:
-        """The sum of the copies' logits, each divided by its norm, with an identity backward pass across the steps."""
-        copies = self.copies(x)
-        return F.normalize(_CopyScores.apply(median(x), copies, self._matcher.view), dim=2).sum(1)
+        """Compute a differentiable substitute for the vote, which the paper's attacker uses in its scenario B.
+
+        The backward pass goes through the network and the median filter, and treats the RMSprop steps as the identity.
+
+        Args:
+            x: A batch of images in [0, 1], of the same shape as the samples.
+
+        Returns:
+            For each image, the sum of its copies' logits, each divided by its L2 norm.
+        """
+        smooth = median(place(x, self.net))
+        copies = (self.copies(x) + (smooth - smooth.detach())[:, None]).flatten(0, 1)
+        # The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
+        view, run = self._matcher.view, _isolated(x.device)(self._matcher.view.run)
+        scores = torch.cat([checkpoint(run, batch, use_reentrant=False) for batch in copies.split(view.batch_size)])
+        return F.normalize(scores, dim=1).unflatten(0, (len(x), -1)).sum(1)
 
     def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
-        """The paper's two attackers: A sees the bare network, and B the whole system."""
+        """Offer the audit functions to take gradients from, since the vote itself has no useful gradient.
+
+        Returns:
+            What the paper's two attackers use: the bare network as "scenario A", and `committee` as "scenario B".
+        """
         return {"scenario A": self.net, "scenario B": self.committee}
-
-
-class _CopyScores(torch.autograd.Function):
-    """The copies' logits, with their gradient passed to the smoothed image.
-
-    The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, _smooth: Tensor, copies: Tensor, view: View) -> Tensor:
-        ctx.copies, ctx.view = copies, view
-        with _private(copies.device):
-            return view.scores(copies.flatten(0, 1)).unflatten(0, copies.shape[:2])
-
-    @staticmethod
-    def backward(ctx: Any, error: Tensor) -> tuple[Tensor, None, None]:
-        with _private(error.device):
-            _, gradient = ctx.view.gradient(ctx.copies.flatten(0, 1), torch.mul, error.flatten(0, 1))
-        return gradient.view_as(ctx.copies).sum(1), None, None

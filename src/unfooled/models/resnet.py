@@ -20,13 +20,22 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # The same function as a strided 1 × 1 convolution, whose weight gradient crashes PyTorch 2.13 on a CPU with
-        # several threads, the channels last, and fewer than 16 of them.
+        # several threads, the channels last, and fewer than 16 channels.
         kept = x if self.stride == 1 else x[:, :, :: self.stride, :: self.stride]
         return (self.body(x) + self.shortcut(kept)).relu()
 
 
 class ResNet18(Architecture):
-    """`width` is the number of channels in the first of the four stages; each later one doubles it."""
+    """ResNet-18 (He et al. 2016) in its form for small images, with a 3 × 3 first convolution and no pooling after it.
+
+    Args:
+        shape: The channels, height and width of the images.
+        classes: The number of classes, at least 2.
+        width: The number of channels in the first of the four stages. Each later stage doubles it.
+
+    Raises:
+        InputError: The shape or a size is out of range.
+    """
 
     name = "resnet18"
 

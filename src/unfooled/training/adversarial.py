@@ -15,14 +15,14 @@ from unfooled.errors import InputError, require_count, require_size
 from unfooled.feedback.layers import FeedbackLayer
 from unfooled.runtime.modes import MODAL
 from unfooled.threats import Threat, require_threat
-from unfooled.training.objectives import fit
+from unfooled.training.objectives import loss_and_scores
 
-Loss = Callable[[Tensor], Tensor]  # from images to the number that an attacker raises
+Loss = Callable[[Tensor], Tensor]  # from images to the loss that the attack maximises
 
 
 @contextmanager
-def _as_attacked(net: nn.Module) -> Iterator[None]:
-    """Running statistics, no dropout, and the true gradient in place of a feedback rule's."""
+def attack_mode(net: nn.Module) -> Iterator[None]:
+    """For a while, use batch norm's running statistics, no dropout, and the true gradient in place of B's."""
     modules = [module for module in net.modules() if module.training and isinstance(module, (*MODAL, FeedbackLayer))]
     try:
         for module in modules:
@@ -34,13 +34,13 @@ def _as_attacked(net: nn.Module) -> Iterator[None]:
 
 
 def _gradient(net: nn.Module, loss: Loss, x: Tensor) -> Tensor:
-    with _as_attacked(net):
+    with attack_mode(net):
         value = loss(leaf := x.detach().requires_grad_())
     return torch.autograd.grad(value, leaf)[0].nan_to_num(0, 0, 0).contiguous()
 
 
 def _cross_entropy(net: nn.Module, labels: Tensor) -> Loss:
-    return lambda x: F.cross_entropy(fit(net, x, labels)[1], labels)
+    return lambda x: F.cross_entropy(loss_and_scores(net, x, labels)[1], labels)
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
@@ -50,39 +50,75 @@ def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Adversarial(ABC):
-    """An objective with a threat. The loop ramps its radius, and watches validation accuracy under it."""
+    """The base class of the objectives that train on adversarial examples.
+
+    With such an objective, `uf.train` can ramp up the radius, and it keeps the epoch with the best validation accuracy
+    under attack. A subclass is a frozen dataclass that defines `__call__`.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name: ClassVar[str]
 
     threat: Threat
 
     def __post_init__(self) -> None:
-        if require_threat(self.threat).radius is None:
-            raise InputError(f"Adversarial training needs a radius, such as {type(self.threat).__name__}(0.1).")
+        require_size("The radius", require_threat(self.threat).eps, zero=True)  # `eps` refuses none, or several
         for name, value in vars(self).items():
             if name in ("steps", "replays"):
                 require_count(name, value)
             elif name != "threat" and value is not None:
                 require_size(name, value, zero=name != "step_size")
 
-    def scaled(self, share: float) -> Self:
-        """The same objective at a share of its radius."""
-        return replace(self, threat=self.threat.scaled(share))
+    def scaled(self, factor: float) -> Self:
+        """Copy the objective with a smaller or larger radius.
+
+        Args:
+            factor: The number that the radius is multiplied by.
+
+        Returns:
+            The copy.
+        """
+        return replace(self, threat=self.threat.scaled(factor))
 
     @abstractmethod
-    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor: ...
+    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        """Attack a batch, and compute the loss to minimise.
+
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+
+        Returns:
+            The loss, as one number.
+        """
 
 
 @dataclass(frozen=True)
 class PGDTraining(Adversarial):
-    """The loss on PGD's examples (Madry et al. 2018). `step_size` defaults to 2.5 radii over `steps`; 10 in L1."""
+    """Train on examples from projected gradient descent (PGD) with a random start, as in Madry et al. 2018.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        steps: The number of PGD steps for each batch.
+        step_size: The size of each step. By default the steps add up to the threat's `path_length` times its radius,
+            which is 2.5 radii in L∞ and L2, and 10 in L1.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "pgd"
 
     steps: int = 10
     step_size: float | None = None
 
-    def _climb(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
+    def _attack(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
         threat = self.threat
         size = self.step_size or threat.path_length * threat.eps / self.steps
         x = threat.sample(images)
@@ -91,33 +127,56 @@ class PGDTraining(Adversarial):
         return x
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return fit(net, self._climb(net, _cross_entropy(net, labels), images), labels)[0]
+        return loss_and_scores(net, self._attack(net, _cross_entropy(net, labels), images), labels)[0]
 
 
 @dataclass(frozen=True)
 class TRADES(PGDTraining):
-    """The clean loss, plus `beta` times the most that PGD can make the prediction diverge (Zhang et al. 2019)."""
+    """Minimise the clean loss plus the divergence between clean and attacked predictions (Zhang et al. 2019).
+
+    The examples come from PGD, which maximises that Kullback-Leibler divergence.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        steps: The number of PGD steps for each batch.
+        step_size: The size of each step. By default the steps add up to the threat's `path_length` times its radius,
+            which is 2.5 radii in L∞ and L2, and 10 in L1.
+        beta: The weight of the divergence. A larger one gives up clean accuracy for robustness.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "trades"
 
     beta: float = 6.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        with torch.no_grad(), _as_attacked(net):
-            before = fit(net, images, labels)[1]
-        torch.clear_autocast_cache()  # it holds the weights as cast without a gradient
-        examples = self._climb(net, lambda x: _divergence(before, fit(net, x, labels)[1]), images)
+        with torch.no_grad(), attack_mode(net):
+            before = loss_and_scores(net, images, labels)[1]
+        torch.clear_autocast_cache()  # autocast has cached copies of the weights that have no gradient
+        examples = self._attack(net, lambda x: _divergence(before, loss_and_scores(net, x, labels)[1]), images)
         return _trades(net, images, examples, labels, self.beta)
 
 
 def _trades(net: nn.Module, images: Tensor, examples: Tensor, labels: Tensor, beta: float) -> Tensor:
-    loss, clean = fit(net, images, labels)
-    return loss + beta * _divergence(clean, fit(net, examples, labels)[1])
+    loss, clean = loss_and_scores(net, images, labels)
+    return loss + beta * _divergence(clean, loss_and_scores(net, examples, labels)[1])
 
 
 @dataclass(frozen=True)
 class NFGSM(Adversarial):
-    """One FGSM step from `noise` radii of noise, not projected back (de Jorge et al. 2022). It costs two passes."""
+    """Train on one gradient step from a noisy image, with no projection onto the threat (de Jorge et al. 2022).
+
+    The step is as long as the radius. Each batch costs two forward and two backward passes.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        noise: The size of the random noise, in radii.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "n-fgsm"
 
@@ -126,30 +185,53 @@ class NFGSM(Adversarial):
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         x = torch.lerp(images, self.threat.sample(images), self.noise).clamp_(0, 1)
         gradient = _gradient(net, _cross_entropy(net, labels), x)
-        return fit(net, self.threat.step(x, gradient, self.threat.eps).clamp_(0, 1), labels)[0]
+        return loss_and_scores(net, self.threat.step(x, gradient, self.threat.eps).clamp(0, 1), labels)[0]
 
 
 @dataclass(frozen=True)
 class FreeTraining(Adversarial):
-    """Each batch is used `replays` times, and each backward pass also moves its examples (Shafahi et al. 2019)."""
+    """Repeat each batch, and let each backward pass update both the weights and the examples (Shafahi et al. 2019).
+
+    The weights change between the repeats, so this objective can't be called like the others. Give it to `uf.train`, or
+    use `replay` in a loop of your own.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        replays: How many times each batch is used.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "free"
 
     replays: int = 5
 
     def _loss(self, net: nn.Module, images: Tensor, examples: Tensor, labels: Tensor) -> Tensor:
-        return fit(net, examples, labels)[0]
+        return loss_and_scores(net, examples, labels)[0]
 
     def replay(self, net: nn.Module, images: Tensor, labels: Tensor, carry: dict[str, Tensor]) -> Iterator[Tensor]:
-        """Yield each replay's loss, to be backpropagated. `carry` takes the last change on to the next batch."""
-        threat, twice = self.threat, feedback.rule_of(net) is not None  # B's gradient is not the attacker's
+        """Go through the replays of one batch.
+
+        Call `backward` on each loss and step the optimiser before you take the next, and run the generator to its end.
+
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+            carry: A dict, empty at first, in which the last perturbation is kept as the start for the next batch.
+
+        Yields:
+            The loss of each replay.
+        """
+        threat, extra_pass = self.threat, feedback.rule_of(net) is not None  # the attack needs the true gradient
         if "change" in carry:
             x = threat.project(images + carry["change"][torch.arange(len(images)) % len(carry["change"])], images)
         else:
             x = threat.sample(images)
         for _ in range(self.replays):
-            true = _gradient(net, lambda x: self._loss(net, images, x, labels), x) if twice else None
-            yield self._loss(net, images, x.requires_grad_(not twice), labels)
+            true = _gradient(net, lambda x: self._loss(net, images, x, labels), x) if extra_pass else None
+            yield self._loss(net, images, x.requires_grad_(not extra_pass), labels)
             gradient = x.grad if true is None else true
             if gradient is not None:
                 x = threat.ascend(x.detach(), gradient.nan_to_num(0, 0, 0), threat.eps, images, 1)
@@ -161,7 +243,16 @@ class FreeTraining(Adversarial):
 
 @dataclass(frozen=True)
 class FreeTRADES(FreeTraining):
-    """Free training with the TRADES loss, as in Dean and Sarkar 2022, whose λ = 1 is `beta` = 1."""
+    """Free training with the TRADES loss, as in Dean and Sarkar 2022.
+
+    Args:
+        threat: The changes that the attack may make, with one radius for all images.
+        replays: How many times each batch is used.
+        beta: The weight of the divergence between clean and attacked predictions. The paper's λ = 1 is `beta` = 1.
+
+    Raises:
+        InputError: The threat has no radius or one for each image, or a setting is out of range.
+    """
 
     name = "free-trades"
 

@@ -1,5 +1,6 @@
 """What training records after each epoch, and which epoch is the best."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -11,16 +12,26 @@ from unfooled.runtime.prediction import predict
 from unfooled.threats import Threat
 from unfooled.training.recipes import Recipe
 
-WATCHED = 1000  # validation images that are attacked after each epoch
+ATTACKED_IMAGES = 1000  # validation images that are attacked after each epoch
 
 
 class CollapseWarning(UserWarning):
-    """Adversarial training has gone wrong. The best epoch is still the one that is kept."""
+    """Adversarial training has lost much of its accuracy. The best epoch is still the one that is kept."""
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """With an adversarial objective, `robust_accuracy` is under PGD, and `collapse` says what has gone wrong."""
+    """The results of one epoch of training. Accuracies run from 0 to 1.
+
+    Attributes:
+        number: The epoch's number, from 1.
+        loss: The mean training loss.
+        validation_accuracy: The accuracy on clean validation images.
+        seconds: The time that the epoch took, with its validation.
+        robust_accuracy: The accuracy under 20 steps of PGD on up to 1,000 validation images, or None if the objective
+            is not adversarial.
+        collapse: A warning in words if adversarial training has gone wrong, and otherwise None.
+    """
 
     number: int
     loss: float
@@ -32,44 +43,54 @@ class Epoch:
 
 @dataclass
 class History:
-    """For a network with a feedback rule, `alignments` has an entry from before training and one for each epoch."""
+    """The record of a training run.
+
+    Attributes:
+        recipe: The settings that were used.
+        epochs: The results of each epoch, in order.
+        alignments: For a network with a feedback rule, its alignment before training and after each epoch.
+    """
 
     recipe: Recipe
     epochs: list[Epoch] = field(default_factory=list)
     alignments: list[feedback.Alignment] = field(default_factory=list)
 
-    def note_alignment(self, net: nn.Module, validation: Split) -> None:
-        if feedback.rule_of(net):
-            batch = validation[: self.recipe.batch_size]
-            self.alignments.append(feedback.alignment(net, batch.images, batch.labels))
-
     @property
     def best(self) -> Epoch:
-        """The epoch whose weights were kept: by robust accuracy if it was watched, then by clean, then the latest."""
+        """The epoch whose weights were kept. Robust accuracy decides, then clean accuracy; in a tie, the later wins."""
         return max(self.epochs, key=lambda epoch: (epoch.robust_accuracy or 0, epoch.validation_accuracy, epoch.number))
 
-    def collapse(self, clean: float, robust: float, validation: Split) -> str | None:
-        """What these accuracies show to have gone wrong since the earlier epochs, if anything."""
-        guessing = int(validation.labels.bincount().max()) / len(validation)
-        if self.epochs and clean <= guessing:
-            return (
-                f"Training has collapsed: a validation accuracy of {clean:.1%} is no better than always giving one "
-                "answer. Use a longer ramp, a lower learning rate or a wider network."
-            )
-        best = max((epoch.robust_accuracy or 0 for epoch in self.epochs), default=0)
-        if robust < best / 2 and best - robust > 0.1:
-            return (
-                f"Robust accuracy has fallen from {best:.1%} to {robust:.1%}: the network may have overfitted to its "
-                "training attack. Use more attack steps."
-            )
-        return None
+
+def find_collapse(earlier: Sequence[Epoch], clean: float, robust: float, validation: Split) -> str | None:
+    """A warning if these accuracies show that training has gone wrong since the `earlier` epochs, and else None."""
+    if earlier and clean <= int(validation.labels.bincount().max()) / len(validation):
+        return (
+            f"Training has collapsed: a validation accuracy of {clean:.1%} is no better than always giving one "
+            "answer. Use a longer ramp, a lower learning rate or a wider network."
+        )
+    best = max((epoch.robust_accuracy or 0 for epoch in earlier), default=0)
+    if robust < best / 2 and best - robust > 0.1:
+        return (
+            f"Robust accuracy has fallen from {best:.1%} to {robust:.1%}: the network may have overfitted to its "
+            "training attack. Use more attack steps."
+        )
+    return None
 
 
 def accuracy(net: nn.Module, split: Split) -> float:
+    """Measure a network's accuracy on clean images, in eval mode. A random network gets a fixed seed.
+
+    Args:
+        net: A module from images in [0, 1] to class scores.
+        split: The images and their labels, such as `data.test`.
+
+    Returns:
+        The share of the images that is classified correctly.
+    """
     return int((predict(net, split.pixels, seed=0).argmax(1).cpu() == split.labels.cpu()).sum()) / len(split)
 
 
 def robust_accuracy(net: nn.Module, split: Split, threat: Threat) -> float:
-    """Under 20 steps of PGD, on images from all over the split: enough to compare epochs. Only an audit is a figure."""
-    some = split.spread(WATCHED)
+    """The accuracy under 20 steps of PGD, on images from all over the split. It serves only to compare epochs."""
+    some = split.spread(ATTACKED_IMAGES)
     return int((~PGD(steps=20)(net, some.pixels, some.labels, threat).success).sum()) / len(some)

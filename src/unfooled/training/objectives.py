@@ -1,7 +1,7 @@
 """What training minimises."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,45 +10,68 @@ from unfooled.errors import InputError
 from unfooled.models import RecurrentAttention
 from unfooled.runtime.prediction import scores_of
 
-
-class Objective(Protocol):
-    """Any function from a network in train mode and a batch to the loss."""
-
-    def __call__(self, net: nn.Module, images: Tensor, labels: Tensor, /) -> Tensor: ...
+Objective = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (network in train mode, images, labels) -> loss
 
 
 @dataclass(frozen=True)
 class CrossEntropy:
+    """The ordinary loss for classification.
+
+    Args:
+        label_smoothing: The share of the target probability that is spread evenly over all classes.
+    """
+
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return self.scored(net, images, labels)[0]
+        """Compute the loss of a batch.
 
-    def scored(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and the scores that it came from."""
-        scores = scores_of(net(images), len(images))
-        return F.cross_entropy(scores, labels, label_smoothing=self.label_smoothing), scores
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+
+        Returns:
+            The mean loss over the images.
+        """
+        return F.cross_entropy(scores_of(net(images), len(images)), labels, label_smoothing=self.label_smoothing)
 
 
 @dataclass(frozen=True)
 class Reinforce:
-    """For `RecurrentAttention`: cross-entropy for the class, and REINFORCE with a learned baseline for the locations.
+    """The loss for `RecurrentAttention`: cross-entropy for the class, and REINFORCE for where it looks.
 
-    The reward is the probability given to the right class. That is the mean of the paper's reward, 1 for a right
-    answer drawn from those probabilities, without the noise of the draw.
+    REINFORCE uses a learned baseline. Its reward is the probability given to the correct class. That is the expected
+    value of the paper's reward, which is 1 if an answer drawn from those probabilities is correct.
+
+    Args:
+        policy_weight: The weight of the REINFORCE term.
+        label_smoothing: The share of the target probability that is spread evenly over all classes.
     """
 
     policy_weight: float = 0.1
     label_smoothing: float = 0.0
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        return self.scored(net, images, labels)[0]
+        """Compute the loss of a batch, from one sequence of glimpses for each image.
 
-    def scored(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and the scores that it came from."""
+        Args:
+            net: The network, in train mode.
+            images: A batch of images in [0, 1].
+            labels: Their classes.
+
+        Returns:
+            The mean loss over the images.
+
+        Raises:
+            InputError: The network is not a `RecurrentAttention`.
+        """
+        return self._loss_and_scores(net, images, labels)[0]
+
+    def _loss_and_scores(self, net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(net, RecurrentAttention):
             raise InputError(f"Reinforce trains a RecurrentAttention, not a {type(net).__name__}.")
-        # The samples are detached and their means are not. The other way round, the policy would learn nothing.
+        # REINFORCE differentiates the log probability of each location by its mean, so the location is held fixed.
         rollout = net.look(images, detach=True)
         logits = rollout.logits[:, 0].float()
         loss = F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
@@ -61,6 +84,9 @@ class Reinforce:
         return loss + advantage.square().mean() - self.policy_weight * policy, logits
 
 
-def fit(net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss that suits this kind of network, and the scores that it came from."""
-    return (Reinforce() if isinstance(net, RecurrentAttention) else CrossEntropy()).scored(net, images, labels)
+def loss_and_scores(net: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The ordinary training loss for this kind of network, and the scores that it came from."""
+    if isinstance(net, RecurrentAttention):
+        return Reinforce()._loss_and_scores(net, images, labels)
+    scores = scores_of(net(images), len(images))
+    return F.cross_entropy(scores, labels), scores

@@ -1,11 +1,8 @@
 """Training settings, and their defaults for each data set and model."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from unfooled import feedback
@@ -20,10 +17,26 @@ EPOCHS = {"mnist": 6, "mnist-5k": 12, "fashion-mnist": 15, "cifar10": 30}
 
 @dataclass(frozen=True)
 class Recipe:
-    """Training lasts `steps` if that is set, and otherwise `epochs`. `learning_rate` is the peak of the schedule.
+    """A whole set of training settings, which `uf.train` takes as its `preset`.
 
-    With `average`, what is validated and kept is a running mean of the weights. `ramp` is the share of training over
-    which an adversarial objective's radius grows from 0. With `smoothed`, half of the images get the vote's median.
+    Args:
+        epochs: The length of training in passes over the training images, unless `steps` is set.
+        batch_size: The most images in a batch.
+        learning_rate: The highest learning rate of the schedule.
+        weight_decay: The optimiser's weight decay.
+        steps: The length of training in batches, or None to go by `epochs`.
+        optimizer: "adamw", or "sgd" for SGD with a momentum of 0.9.
+        anneal: Whether the learning rate rises over the first twentieth of training and then falls along a cosine.
+            Otherwise it is constant.
+        augmentation: The random changes that are made to the training images.
+        objective: The loss to minimise, as a function `(net, images, labels) -> loss`.
+        average: Whether to validate and keep a running average of the weights, which covers about the last twentieth of
+            the steps so far.
+        ramp: The share of training over which an adversarial objective's radius grows from 0 to its full size.
+        smoothed: Whether to apply a 2 × 2 median filter to a random half of the images.
+
+    Raises:
+        InputError: A number is out of range.
     """
 
     epochs: int = 20
@@ -48,35 +61,46 @@ class Recipe:
         if self.steps is not None:
             require_count("steps", self.steps)
 
-    def rate(self, done: float) -> float:
-        """The learning rate when the share `done` of training is over: a short climb, then half a cosine."""
-        shape = min(1, 0.05 + done / 0.05) * (1 + math.cos(math.pi * done)) / 2
-        return self.learning_rate * (shape if self.anneal else 1)
-
-    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        if self.optimizer == "sgd":
-            return torch.optim.SGD(parameters, momentum=0.9, weight_decay=self.weight_decay)
-        return torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=True)
-
 
 def default_recipe(net: nn.Module, data: Data) -> Recipe:
+    """Choose the default settings for ordinary training.
+
+    For an adversarial objective, `uf.train` also averages the weights, ramps up the radius, and makes at least 12
+    passes over the images, counting each replay of free training as one.
+
+    Args:
+        net: The network. Its architecture and its feedback rule affect the settings.
+        data: The data. Its name, its size and its augmentation affect them too.
+
+    Returns:
+        The settings.
+    """
     epochs, batch_size = EPOCHS.get(data.name, Recipe.epochs), 128 if len(data.train) > 10_000 else 64
     recipe = Recipe(epochs, batch_size, augmentation=data.augmentation)
     if isinstance(net, RecurrentAttention):
-        recipe = replace(
-            recipe, epochs=30, batch_size=2 * batch_size, learning_rate=3e-3, weight_decay=0.05, objective=Reinforce()
-        )
-        if data.name in ("mnist", "mnist-5k"):  # it has no convolutions, so it must be shown what they know
+        recipe = replace(recipe, batch_size=2 * batch_size, learning_rate=3e-3, weight_decay=0.05)
+        if data.name in ("mnist", "mnist-5k"):  # without convolutions, it must learn invariance from the data
             distorted = Augmentation(shift=2, turn=12, stretch=0.12)
             return replace(recipe, epochs=60, augmentation=distorted, objective=Reinforce(label_smoothing=0.1))
-        return recipe
+        return replace(recipe, epochs=30, objective=Reinforce())
     if feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
         return replace(recipe, epochs=3 * epochs, learning_rate=5e-4, weight_decay=0.1)
     return replace(recipe, weight_decay=0.1) if isinstance(net, ResNet18) else recipe
 
 
-def paper_recipe(net: nn.Module, _data: Data) -> Recipe:
-    """The settings of Moskovitz 2018. The paper gives no learning rates; these are the usual ones."""
+def paper_recipe(net: nn.Module, data: Data) -> Recipe:
+    """Give the settings of Moskovitz 2018. The paper states no learning rates, so these are common choices.
+
+    Args:
+        net: A `RecurrentAttention`, `Table1MNIST` or `Table1CIFAR`.
+        data: Not used. It is there so that this function is called like `default_recipe`.
+
+    Returns:
+        The settings.
+
+    Raises:
+        InputError: The paper has no settings for this network.
+    """
     plain = Recipe(learning_rate=1e-3, weight_decay=0, anneal=False)
     if isinstance(net, RecurrentAttention):
         return replace(plain, steps=100_000, batch_size=32, learning_rate=0.01, optimizer="sgd", objective=Reinforce())
@@ -87,15 +111,13 @@ def paper_recipe(net: nn.Module, _data: Data) -> Recipe:
     raise InputError("The paper has settings only for attention, table1-mnist and table1-cifar.")
 
 
-PRESETS = {"default": default_recipe, "paper": paper_recipe}
-
-
-def recipe_for(net: nn.Module, data: Data, preset: str | Recipe, **given: Any) -> Recipe:
+def recipe_for(net: nn.Module, data: Data, preset: str | Recipe, given: dict[str, Any]) -> Recipe:
     """The preset's recipe, with the settings that are `given` and not None."""
     given = {name: value for name, value in given.items() if value is not None}
     if "epochs" in given and "steps" in given:
         raise InputError("Give the length of training in epochs or in steps, not both.")
-    recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, PRESETS)(net, data)
+    presets = {"default": default_recipe, "paper": paper_recipe}
+    recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, presets)(net, data)
     if preset == "default" and isinstance(objective := given.get("objective"), Adversarial):
         replays = objective.replays if isinstance(objective, FreeTraining) else 1
         recipe = replace(recipe, epochs=-(-max(recipe.epochs, 12) // replays), average=True, ramp=0.3)
