@@ -64,11 +64,11 @@ def main() -> None:
     args = options.parse_args()
     print(hardware(args.device))
     with tempfile.TemporaryDirectory() as folder:
-        shop = Rehearsal(Path(folder), Path(folder), None, torch.device(args.device), args.steps, args.passes)
-        steps = STUDIES[args.study].steps(shop, replace(SCALES[args.scale], seeds=1))
+        cache = Rehearsal(Path(folder), Path(folder), None, torch.device(args.device), args.steps, args.passes)
+        steps = STUDIES[args.study].steps(cache, replace(SCALES[args.scale], seeds=1))
         header("stage", "peak memory, MB")
-        for task in tasks_left(shop, steps):
-            if not re.search(r", images (?!1 )", task.title):  # a step's later parts are like its first
+        for task in tasks_left(cache, steps):
+            if not re.search(r", images (?!1 )", task.title):  # a step's later shards are like its first
                 row(task.title, f"{measure(task.do, args.device).megabytes:,.0f}")
 
 

@@ -2,29 +2,36 @@
 
     python benchmarks/verdicts.py runs
 
-`runs` holds the finished folders bio, kernel-vote and combined. The text above the first study on the page is kept.
+`runs` holds the finished folders bio, kernel-vote and combined. In docs/verdicts.md, the text above the first study is
+kept. It sums up the verdicts, so read it again after a new run.
 """
 
 import shutil
 import sys
 from pathlib import Path
 
+from unfooled.studies import bio
 from unfooled.studies.reproducing import STUDIES
 
 DOCS = Path(__file__).parents[1] / "docs"
+LINKS = (
+    "[The verdicts](../../verdicts.md) give each claim and the setting. [Concepts](../../concepts.md) explains ε, the "
+    "norms and the attacks."
+)
 
 
 def main(runs: Path) -> None:
     page = DOCS / "verdicts.md"
-    sections = [page.read_text("utf-8").partition("\n## ")[0]]
+    sections = [page.read_text("utf-8").partition(f"\n## {bio.TITLE}")[0]]
     for name in STUDIES:
-        folder = DOCS / "studies" / name
+        run, folder = runs / name, DOCS / "studies" / name
         folder.mkdir(parents=True, exist_ok=True)
-        for pattern in "study.json", "figures.md", "*.svg", "*.png":
-            for path in (runs / name).glob(pattern):
-                shutil.copy(path, folder)
-        verdicts = (runs / name / "verdicts.md").read_text("utf-8")
-        sections.append(f"{verdicts}\n[Plots and tables](studies/{name}/figures.md)\n")
+        for path in run / "study.json", *run.glob("*.png"):
+            shutil.copy(path, folder)
+        figures = (run / "figures.md").read_text("utf-8")
+        (folder / "figures.md").write_text(figures.replace("## Plots", f"{LINKS}\n\n## Plots", 1), "utf-8")
+        verdicts = (run / "verdicts.md").read_text("utf-8")
+        sections.append(f"{verdicts}\nSee also this study's [plots and tables](studies/{name}/figures.md).\n")
     page.write_text("\n".join(sections), "utf-8")
 
 

@@ -9,6 +9,8 @@ from PIL import Image
 import unfooled as uf
 from unfooled.data.pictures import png
 
+PER_IMAGE = "success", "distance", "predictions", "png_success"
+
 
 def test_help_does_not_import_pytorch():
     program = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import unfooled.__main__"
@@ -49,6 +51,8 @@ def test_attack(run, tmp_path, options):
     status, out, _ = run(f"attack NET --data mnist-5k --limit 20 --png --out o {options}")
     record = json.loads((tmp_path / "o/attack.json").read_text())
     assert (status, len(list(tmp_path.glob("o/png/*.png"))), len(record["png_success"])) == (0, 20, 20)
+    assert list(record) == ["format_version", "attack", "norm", "radius", *PER_IMAGE]
+    assert (record["format_version"], record["norm"]) == (1, "l2" if "l2" in options else "linf")
     assert sum(record["success"]) >= 18
     assert "As PNG files" in out
     assert "As PNG files" in (tmp_path / "o/report.html").read_text("utf-8")

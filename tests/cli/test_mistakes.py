@@ -178,7 +178,7 @@ def test_a_stored_figure_is_never_stale_and_overwrite_starts_afresh(run, project
     assert figure(run, f"{AUDIT} --out a --overwrite") | {"seconds": 0} == figure(run, AUDIT) | {"seconds": 0}
 
 
-def test_a_hollow_report_is_refused(run, project):
+def test_a_report_with_no_images_is_refused(run, project):
     record = figure(run, f"{AUDIT} --out a")
     empty = dict.fromkeys(("labels", "clean", "robust", "clean_predictions", "predictions"), ())
     Path("a/report.json").write_text(json.dumps(record | empty))
@@ -235,6 +235,21 @@ def test_exit_statuses_tell_a_users_fault_from_ours(run, project, monkeypatch):
     monkeypatch.setattr("unfooled.evaluation.black_box.polish", None)
     status, _, err = run(f"{AUDIT} --fail-under 1%")
     assert (status, "a fault in unfooled" in err) == (3, True)
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_model_that_called_it(run, project):
+    define("from unfooled.cli.options import number; number('', None)")  # an AttributeError in a line of ours
+    status, _, err = run(AUDIT)
+    assert (status, "a fault in unfooled" in err, "Traceback" in err) == (3, True, True)
+
+
+def test_running_out_of_memory_on_a_cpu_is_named(run, project, monkeypatch):
+    def exhausted(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr("unfooled.evaluation.audit", exhausted)
+    status, _, err = run(AUDIT)
+    assert (status, "The memory has run out" in err) == (2, True)
 
 
 def claiming(path, **shapes):

@@ -12,14 +12,14 @@ import unfooled as uf
 from unfooled.cli import main
 from unfooled.reporting.studies import Claim, Study
 from unfooled.studies import SCALES, bio, reproduce
-from unfooled.studies.cache import Network, Step, StudyCache, right
-from unfooled.studies.estimates import Shares
-from unfooled.studies.schedule import finish
+from unfooled.studies.cache import Network, Step, StudyCache, correct
+from unfooled.studies.estimates import Outcomes
+from unfooled.studies.schedule import run_steps
 
 FILES = {
-    "bio": {f"figure-{name}.svg" for name in ("2a", "2b", "3a", "3b", "3c", "3d")} | {"brightness.svg", "rotation.svg"},
-    "kernel-vote": {"ablations.svg", "figure-4.png"},
-    "combined": {"combined.svg"},
+    "bio": {f"figure-{name}.png" for name in ("2a", "2b", "3a", "3b", "3c", "3d")} | {"brightness.png", "rotation.png"},
+    "kernel-vote": {"ablations.png", "figure-4.png"},
+    "combined": {"combined.png"},
 }
 
 
@@ -29,6 +29,8 @@ def test_a_study_runs_at_smoke_scale_and_a_second_run_only_reads(study, tmp_path
         main(["reproduce", study, "--scale", "smoke", "--out", str(tmp_path)])
     assert "This should take" in capsys.readouterr().out
     assert {path.name for path in tmp_path.glob("*.*")} >= FILES[study] | {"report.html", "verdicts.md", "figures.md"}
+    assert not list(tmp_path.glob("*.svg"))
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in FILES[study])
     record = Study.model_validate_json((tmp_path / "study.json").read_bytes())
     assert all(claim.protocol.low <= claim.protocol.value <= claim.protocol.high for claim in record.claims)
     assert any(claim.audit for claim in record.claims)
@@ -39,18 +41,18 @@ def test_a_study_runs_at_smoke_scale_and_a_second_run_only_reads(study, tmp_path
         reproduce(study, tmp_path, scale=dataclasses.replace(SCALES["smoke"], seeds=3))
 
 
-def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
+def test_a_long_step_resumes_shard_by_shard_and_networks_are_shared(tmp_path):
     network, said, seen = Network("cnn", "mnist-5k", sizes={"width": 2}, recipe={"steps": 5}), [], []
 
     def measure(net, x, y):
         seen.append(len(x))
         if len(seen) == 2:
             raise KeyboardInterrupt
-        return {"right": right(net, x, y), "label": y}
+        return {"right": correct(net, x, y), "label": y}
 
     def run(out):
-        shop = StudyCache(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"))
-        return finish(shop, [Step("one", [network], 40, 1e9, measure)], 1, said.append)["one"]
+        cache = StudyCache(tmp_path / out, tmp_path / "networks", None, torch.device("cpu"))
+        return run_steps(cache, [Step("one", [network], 40, 1e9, measure)], 1, said.append)["one"]
 
     with pytest.raises(KeyboardInterrupt):
         run("a")
@@ -68,50 +70,54 @@ def test_a_long_step_resumes_part_by_part_and_networks_are_shared(tmp_path):
 
 
 def test_workers_share_the_steps_in_an_order_that_lets_each_read_what_it_needs(tmp_path):
-    shop = StudyCache(tmp_path, tmp_path / "networks", None, torch.device("cpu"))
+    cache = StudyCache(tmp_path, tmp_path / "networks", None, torch.device("cpu"))
     nets = [Network("cnn", "mnist-5k", sizes={"width": 2}, recipe={"steps": 5})]
     first = Step("first", nets, 40, 1e9, labels_and_process)
-    second = Step("second", nets, 1, 1e12, partial(total_and_process, shop, first), after=[first])
+    second = Step("second", nets, 1, 1e12, partial(total_and_process, cache, first), after=[first])
     timed = dataclasses.replace(second, name="timed", alone=True)
-    results = finish(shop, [first, second, timed], 2, print)
+    results = run_steps(cache, [first, second, timed], 2, print)
     assert results["first"]["label"] == list(range(10)) * 4
     assert results["second"]["total"] == results["timed"]["total"] == [180]
     assert results["timed"]["process"] == [os.getpid()]
     assert os.getpid() not in results["first"]["process"] + results["second"]["process"]
 
 
-def test_a_step_keeps_its_parts_when_they_come_to_have_another_size(tmp_path):
-    shop = StudyCache(tmp_path, tmp_path, None, torch.device("cpu"))
+def test_a_step_keeps_its_shards_when_they_come_to_have_another_size(tmp_path):
+    cache = StudyCache(tmp_path, tmp_path, None, torch.device("cpu"))
     small = Step("one", [], 100, 1e9, labels_and_process)
     (tmp_path / "steps").mkdir()
-    list(shop.parts(small))[1].touch()
-    assert list(shop.parts(dataclasses.replace(small, passes=1)).values()) == [range(16), range(16, 32), range(32, 100)]
+    list(cache.shards(small))[1].touch()
+    assert list(cache.shards(dataclasses.replace(small, passes=1)).values()) == [
+        range(16),
+        range(16, 32),
+        range(32, 100),
+    ]
 
 
 def test_signs_and_the_true_gradient_outlast_an_underflow_of_cross_entropy(digits, tmp_path):
-    shop, network = StudyCache(tmp_path, tmp_path, None, torch.device("cpu")), Network("cnn", "mnist-5k", rule="fa")
-    net, x = shop.untrained(network).eval(), digits.test[:8].images
+    cache, network = StudyCache(tmp_path, tmp_path, None, torch.device("cpu")), Network("cnn", "mnist-5k", rule="fa")
+    net, x = cache.untrained(network).eval(), digits.test[:8].images
     y = uf.predict(net, x).argmax(1)
     expected = [uf.feedback.alignment(net, *pair).sign_agreement for pair in zip(x.split(1), y.split(1), strict=True)]
-    assert bio.agreement(shop, network, net, x, y)["after"].tolist() == pytest.approx(expected, abs=0.01)
+    assert bio.agreement(cache, network, net, x, y)["after"].tolist() == pytest.approx(expected, abs=0.01)
     net.register_forward_hook(lambda _net, _x, scores: 1e7 * scores)
-    assert bio.agreement(shop, network, net, x, y)["after"].tolist() == pytest.approx([0.5] * 8, abs=0.2)
+    assert bio.agreement(cache, network, net, x, y)["after"].tolist() == pytest.approx([0.5] * 8, abs=0.2)
     columns = bio.fgsm([0.5], net, net, x, y)
     assert columns["white 0.5"].all()
     (gradient,) = torch.autograd.grad(net(x.requires_grad_()).topk(2).values.diff().sum(), x)
-    standing = uf.predict(net, (x + 0.5 * gradient.sign()).clamp(0, 1)).argmax(1) == y
-    assert torch.equal(columns["true 0.5"], standing)
-    assert not standing.all()
+    robust = uf.predict(net, (x + 0.5 * gradient.sign()).clamp(0, 1)).argmax(1) == y
+    assert torch.equal(columns["true 0.5"], robust)
+    assert not robust.all()
 
 
 def test_intervals_over_images_and_over_seeds():
     first, second = [1.0] * 60 + [0] * 40, [1.0] * 40 + [0] * 55 + [1] * 5
-    estimate = Shares.of([first]).estimate
+    estimate = Outcomes.of([first]).estimate
     assert (estimate.low, estimate.high) == pytest.approx(tuple(stats.binomtest(60, 100).proportion_ci()))
-    gain = (Shares.of([[*first, 1, 1]]) - Shares.of([second])).estimate
+    gain = (Outcomes.of([[*first, 1, 1]]) - Outcomes.of([second])).estimate
     assert (gain.low, gain.high) == pytest.approx(tuple(stats.ttest_rel(first, second).confidence_interval()))
     assert gain.p_value == pytest.approx(stats.binomtest(5, 25).pvalue)
-    assert Shares.of([first, second]).estimate.low < 0.1 < 0.45 < Shares.of([first, first]).estimate.low
+    assert Outcomes.of([first, second]).estimate.low < 0.1 < 0.45 < Outcomes.of([first, first]).estimate.low
 
 
 @pytest.mark.parametrize(
@@ -125,7 +131,7 @@ def test_intervals_over_images_and_over_seeds():
     ],
 )
 def test_the_verdict_follows_the_audit(hits, below, verdict):
-    protocol, audit = (Shares.of([[1.0] * count + [0] * (100 - count)]).estimate for count in (99, hits))
+    protocol, audit = (Outcomes.of([[1.0] * count + [0] * (100 - count)]).estimate for count in (99, hits))
     assert (
         Claim(text="", measure="", paper="", protocol=protocol, audit=audit, bound=0.5, below=below).verdict == verdict
     )

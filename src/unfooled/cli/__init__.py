@@ -13,35 +13,39 @@ from typing import Annotated, Any
 import typer
 
 from unfooled import __version__
-from unfooled.cli import attacking, auditing, defending, predicting, studies, training
+from unfooled.cli import attacking, auditing, defending, options, predicting, studies, training
 from unfooled.errors import InputError
 
-USERS_MISTAKE, OUR_FAULT = 2, 3  # exit statuses; 1 is only for a gate that fails
+USERS_MISTAKE, OUR_FAULT = 2, 3  # exit statuses; 1 is reserved for `audit --fail-under`
 
 
 def _place_in_users_code(error: Exception) -> str | None:
-    """The innermost line of a running model that led to `error`, if it is neither ours nor an installed package's."""
-    installed = [
-        Path(__file__).parents[1],
-        *map(Path, [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]),
-    ]
-    in_model = dropwhile(lambda frame: frame.name != "_call_impl", traceback.extract_tb(error.__traceback__))
-    frames = (frame for frame in reversed(list(in_model)) if Path(frame.filename).is_file())
-    own = (frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, installed)))
-    return next((f"{frame.filename}, line {frame.lineno}" for frame in own), None)
+    """Find the innermost line of the user's own model that led to `error`, unless the fault is ours."""
+    ours, frames = Path(__file__).parents[1], traceback.extract_tb(error.__traceback__)
+    if Path(frames[-1].filename).is_relative_to(ours) and not isinstance(error, RuntimeError):
+        return None  # our line failed, and not because PyTorch refused the model's tensors
+    installed = [str(ours), sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    for frame in reversed(list(dropwhile(lambda frame: frame.name != "_call_impl", frames))):
+        if (file := Path(frame.filename)).is_file() and not any(map(file.is_relative_to, installed)):
+            return f"{file}, line {frame.lineno}"
+    return None
 
 
 def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's errors into a message and an exit status. A fault of ours keeps its traceback."""
+
     @wraps(command)
-    def run(**options: Any) -> None:
+    def run(**values: Any) -> None:
         try:
-            return command(**options)
+            return command(**values)
         except typer.Exit:
             raise
         except (InputError, OSError) as error:
             message = str(error)
         except Exception as error:
-            if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            from unfooled.runtime.failures import is_out_of_memory
+
+            if is_out_of_memory(error):
                 message = "The memory has run out. Give a smaller --batch-size or --size."
             elif place := _place_in_users_code(error):
                 message = f"The model's code failed at {place}, with {type(error).__name__}: {error}"
@@ -58,7 +62,7 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS = studies.demo, auditing.audit, auditing.compare, attacking.attack, training.train, defending.defend
 for command in *COMMANDS, predicting.predict, studies.reproduce:
-    app.command()(_with_exit_status(command))
+    app.command()(_with_exit_status(options.expand_groups(command)))
 
 
 def _version(asked: bool) -> None:
@@ -67,12 +71,11 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
+Version = Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")]
+
+
 @app.callback()
-def _unfooled(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _unfooled(version: Version = False) -> None:
     """Train image classifiers, attack them, and audit how robust they really are. Start with: unfooled demo"""
 
 

@@ -1,21 +1,20 @@
-"""`defend`."""
+"""The `defend` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 import unfooled as uf
-from unfooled.cli import options, sources
-from unfooled.errors import InputError
-
-if TYPE_CHECKING:
-    from unfooled.defenses.search import Trial
+from unfooled.cli import options
+from unfooled.cli.sources import DataOptions, ModelOptions
+from unfooled.errors import InputError, choose
 
 DEFENSES = "kernel-vote, median, jpeg, bit-depth or random-resize."
 
 
 def _setting(text: str) -> tuple[str, Any]:
+    """Parse one `--set NAME=VALUE`."""
     name, _, value = text.partition("=")
     if not value:
         raise InputError(f"--set takes NAME=VALUE, such as quorum=9 or layers=layer1,layer2, not {text!r}.")
@@ -25,76 +24,52 @@ def _setting(text: str) -> tuple[str, Any]:
     return name, int(value) if value.isdecimal() else options.number(f"--set {name}", value)
 
 
-def _tell(trial: "Trial") -> None:
-    print(uf.reporting.wording.trial(trial), flush=True)
-
-
 def defend(
     model: options.Model,
-    data: options.DataName,
-    out: Annotated[Path, typer.Option(help="The checkpoint to write, with the network and its defence.")],
-    defense: Annotated[str, typer.Option("--with", help=DEFENSES)] = "kernel-vote",
-    norm: options.Norm = "linf",
-    eps: Annotated[
-        str | None, typer.Option(help="The radius. In L∞, 8/255 by default, or 0.1 for grey images.")
-    ] = None,
-    clean_loss: Annotated[str, typer.Option(help="The clean accuracy that the defence may cost: 3% or 0.03.")] = "3%",
-    validation: Annotated[int, typer.Option(min=1, help="Validation images to choose the settings on.")] = 100,
-    limit: Annotated[int, typer.Option(min=1, help="Test images to audit the bare and the defended network on.")] = 100,
+    loading: ModelOptions,
+    source: DataOptions,
+    out: Annotated[Path, Option(help="The checkpoint to write, with the network and its defence.")],
+    defense: Annotated[str, Option("--with", help=DEFENSES)] = "kernel-vote",
+    norm: options.Norm = options.DEFAULT_NORM,
+    eps: Annotated[str | None, Option(help="The radius. In L∞, 8/255 by default, or 0.1 for grey images.")] = None,
+    clean_loss: Annotated[str, Option(help="The clean accuracy that the defence may cost: 3% or 0.03.")] = "3%",
+    validation: Annotated[int, Option(min=1, help="Validation images to choose the settings on.")] = 100,
+    limit: Annotated[int, Option(min=1, help="Test images to audit the bare and the defended network on.")] = 100,
     effort: options.Effort = "standard",
-    fixed: Annotated[
-        list[str] | None, typer.Option("--set", help="A setting that is not searched, such as quorum=9. Repeat it.")
-    ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")] = False,
-    weights: options.Weights = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    bgr: options.Bgr = False,
-    size: options.Size = None,
-    classes: options.Classes = None,
-    split: options.Split = None,
-    label_column: options.LabelColumn = None,
-    white_level: options.WhiteLevel = None,
-    data_dir: options.DataDir = None,
+    fixed: Annotated[list[str] | None, Option("--set", help="A setting to fix, such as quorum=9. Repeat it.")] = None,
+    overwrite: options.Overwrite = False,
     seed: options.Seed = 0,
-    device: options.Device = None,
 ) -> None:
     """Put a defence around a network, choose its settings, and audit what it gains."""
-    from unfooled.errors import choose
     from unfooled.evaluation.schedule import EFFORTS
+    from unfooled.evaluation.setup_faults import setup_faults
+    from unfooled.reporting import wording
 
     options.require_free(out, overwrite)
     choose("effort", effort, EFFORTS)
     choose("defence", defense, uf.defenses.DEFENSES)
-    loss, settings = options.share("--clean-loss", clean_loss), dict(map(_setting, fixed or []))
-    if eps is None and norm.lower() != "linf":
+    loss, settings = options.accuracy("--clean-loss", clean_loss), dict(map(_setting, fixed or []))
+    if eps is None and norm.lower() != options.DEFAULT_NORM:  # the default radius is for the default norm
         raise InputError(f"--norm {norm} needs a radius: give --eps.")
-    net: Any = sources.network(model, device, weights, mean, std, bgr)
-    images = (
-        sources.Source(data, data_dir, classes, size, split, label_column, white_level)
-        .to_learn_from(net, out.parent)
-        .with_test_split()
-    )
-    net.class_names = images.classes
-    for fault in sources.setup_faults(net, images.validation):
+    net = loading.open(model)
+    data = source.all_splits(net, out.parent).with_test_split()
+    net.class_names = data.classes
+    for fault in setup_faults(net, data.validation):
         options.tell(f"Warning: {fault}")
-    threat = options.threat(norm, eps or ("0.1" if images.shape[0] == 1 else "8/255"))
-    count = min(validation, len(images.validation))
+    threat = options.threat(norm, eps or ("0.1" if data.shape[0] == 1 else "8/255"))
+    count = min(validation, len(data.validation))
     print(f"Choosing settings on {count} validation images, at {threat}, for at most {loss:.1%} of clean accuracy")
+
+    def tell(trial: Any) -> None:
+        print(wording.trial(trial), flush=True)
+
     choice = uf.defend(
-        net, images, threat, defense, clean_loss=loss, images=count, fixed=settings, seed=seed, on_trial=_tell
+        net, data, threat, defense, clean_loss=loss, images=count, fixed=settings, seed=seed, on_trial=tell
     )
     uf.save(choice.model, out)
-    print(f"Saved {out} with {uf.reporting.wording.settings(choice.chosen.settings)}", flush=True)
-    test = images.test[:limit] if data in uf.data.NAMES else images.test.spread(limit)
-    reports = [
-        uf.audit(each, test.pixels, test.labels, threat, effort=effort, seed=seed, progress=True)
-        for each in (net, choice.model)
-    ]
-    comparison = uf.compare(*reports)
-    options.show(
-        uf.reporting.table(
-            uf.reporting.wording.report_rows(comparison, ["bare", "defended"]), uf.reporting.wording.REPORT_COLUMNS
-        )
-    )
-    print(uf.reporting.wording.gain(comparison, choice.within_limit))
+    print(f"Saved {out} with {wording.settings(choice.chosen.settings)}", flush=True)
+    test = data.test[:limit] if source.is_named else data.test.spread(limit)
+    x, y, nets = test.pixels, test.labels, (net, choice.model)
+    comparison = uf.compare(*(uf.audit(each, x, y, threat, effort=effort, seed=seed, progress=True) for each in nets))
+    options.show(uf.reporting.table(wording.report_rows(comparison, ["bare", "defended"]), wording.REPORT_COLUMNS))
+    print(wording.gain(comparison, choice.within_limit))

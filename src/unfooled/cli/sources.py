@@ -1,21 +1,26 @@
-"""From the options to a model, and to the images that fit it."""
+"""The two groups of options that say which model and which images a command works on."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 import unfooled as uf
 from unfooled.cli import options
 from unfooled.errors import InputError, choose
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from unfooled.runtime.processes import ProcessGroup
 
+DATA = (
+    "A folder with a folder for each class; a .csv, .npz or .parquet file; or mnist, fashion-mnist, cifar10, "
+    "mnist-translated, mnist-cluttered or mnist-5k (offline)."
+)
 
-def group() -> "ProcessGroup":
+
+def process_group() -> "ProcessGroup":
+    """Join the other processes if `torchrun` started this one."""
     import torch.distributed
 
     from unfooled.runtime.processes import ProcessGroup
@@ -23,161 +28,110 @@ def group() -> "ProcessGroup":
     return ProcessGroup(torch.distributed.is_available() and torch.distributed.is_torchelastic_launched())
 
 
-def network(
-    name: str,
-    device: str | None,
-    weights: Path | None = None,
-    mean: str | None = None,
-    std: str | None = None,
-    bgr: bool = False,
-    rollouts: int | None = None,
-    **more: Any,
-) -> "nn.Module":
-    from unfooled.runtime.devices import pick_device
+@dataclass(frozen=True)
+class ModelOptions:
+    """The options that say how to load a model, and where to run it."""
 
-    place = pick_device(device)
-    net = uf.open_model(
-        name, weights=weights, mean=options.numbers("--mean", mean), std=options.numbers("--std", std), bgr=bgr, **more
-    )
-    if rollouts is not None:
-        if not (looking := [module for module in net.modules() if isinstance(module, uf.models.RecurrentAttention)]):
-            raise InputError(f"--rollouts is for attention networks, and {name} is not one.")
-        looking[0].rollouts = rollouts
-    options.tell(f"Model: {name}, with {_weights(net)} and {_normalisation(net)}")
-    return net.to(place)
+    weights: Annotated[Path | None, Option(help="A .safetensors or .pt file for your own or timm's model.")] = None
+    mean: Annotated[str | None, Option(help="The mean to normalise the input by, such as 0.485,0.456,0.406.")] = None
+    std: Annotated[str | None, Option(help="The standard deviation that goes with --mean.")] = None
+    bgr: Annotated[bool, Option("--bgr", help="For a model that takes its colours in OpenCV's order.")] = False
+    device: options.Device = None
 
+    @property
+    def any_given(self) -> bool:
+        """Whether any of the options that are meant for a user's own model was given."""
+        return bool(self.weights or self.mean or self.std or self.bgr)
 
-def _weights(net: "nn.Module") -> str:
-    used = getattr(net, "weights_used", None)
-    return (
-        "the weights that its code gives it"
-        if used is None
-        else used
-        if used.startswith("timm's")
-        else f"the weights in {used}"
-    )
+    def open(self, name: str, rollouts: int | None = None, **more: Any) -> Any:
+        """Load the model `name` onto the device, and say what was loaded."""
+        from unfooled.runtime.devices import pick_device
 
-
-def _normalisation(net: "nn.Module") -> str:
-    prepared = next((module for module in net.modules() if isinstance(module, uf.models.Prepared)), None)
-    if prepared is None:
-        return "its own normalisation"
-    mean, std = (",".join(f"{value:g}" for value in values) for values in (prepared.mean, prepared.std))
-    order = "BGR " * ("bgr" in prepared.settings)
-    return (
-        f"{order}images in [0, 1] as they are"
-        if (mean, std) == ("0", "1")
-        else f"{order}images normalised by mean {mean} and std {std}"
-    )
-
-
-def size_of(shape: Sequence[int]) -> str:
-    colours = {1: "grey", 3: "RGB"}.get(shape[0], f"{shape[0]} channels")
-    return f"{shape[2]} × {shape[1]} pixels, {colours}"
-
-
-def setup_faults(net: "nn.Module", images: "uf.data.Split", batch_size: int | None = None) -> list[str]:
-    """What the audit's check of the clean result finds wrong."""
-    from unfooled.evaluation.diagnostics.setup import check_setup, checked_count
-    from unfooled.runtime.devices import place
-    from unfooled.runtime.seeding import seeded
-    from unfooled.runtime.view import View
-
-    some = images.spread(checked_count(images.pixels.shape[1:]))
-    x = place(some.pixels[:], net)
-    with seeded(0, x.device):
-        checks = check_setup(net, View.of(net, x, batch_size), x, some.labels.to(x.device))
-    return [each.message for each in checks if not each.passed]
-
-
-def title(name: str) -> str:
-    """A model's or a data set's name for a page, without the folders that lead to it."""
-    from unfooled.data.names import printable
-
-    return printable(name if name.startswith("timm:") else Path(name).resolve().name)
+        device = pick_device(self.device)
+        mean, std = options.numbers("--mean", self.mean), options.numbers("--std", self.std)
+        net = uf.open_model(name, weights=self.weights, mean=mean, std=std, bgr=self.bgr, **more)
+        if rollouts is not None:
+            if not (found := [each for each in net.modules() if isinstance(each, uf.models.RecurrentAttention)]):
+                raise InputError(f"--rollouts is for attention networks, and {name} is not one.")
+            found[0].rollouts = rollouts
+        options.tell(f"Model: {name}, with {uf.reporting.wording.model_setup(net)}")
+        return net.to(device)
 
 
 @dataclass(frozen=True)
-class Source:
-    """`--data`, with the options that say how to read it."""
+class DataOptions:
+    """`--data`, and the options that say how to read it."""
 
-    name: str
-    data_dir: Path | None
-    classes: Path | None
-    size: str | None
-    split: str | None
-    label_column: str | None
-    white_level: float | None
+    data: Annotated[str, Option(help=DATA)]
+    size: options.Size = None
+    classes: Annotated[Path | None, Option(help="A file with the model's classes in order, or a JSON mapping.")] = None
+    split: Annotated[str | None, Option(help="The split to take. Give none if the data has no real splits.")] = None
+    label_column: Annotated[str | None, Option(help="The column or array of labels, if its name is unusual.")] = None
+    white_level: options.WhiteLevel = None
+    data_dir: options.DataDir = None
 
     def __post_init__(self) -> None:
-        if not (self.is_named or Path(self.name).exists()):
-            raise InputError(
-                f"There is no folder or file {self.name!r}. The named data sets are: {', '.join(uf.data.NAMES)}."
-            )
-        given = {"size": self.size, "label-column": self.label_column, "white-level": self.white_level}
-        for option in (option for option, value in given.items() if value is not None and self.is_named):
-            raise InputError(f"--{option} is for your own data. {self.name} is used as it is.")
+        if not (self.is_named or Path(self.data).exists()):
+            named = ", ".join(uf.data.NAMES)
+            raise InputError(f"There is no folder or file {self.data!r}. The named data sets are: {named}.")
+        for name in "size", "label_column", "white_level":
+            if self.is_named and getattr(self, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')} is for your own data. {self.data} is used as it is.")
 
     @property
     def is_named(self) -> bool:
-        return self.name in uf.data.NAMES
+        """Whether `--data` names one of the library's data sets, and not a user's files."""
+        return self.data in uf.data.NAMES
 
-    @property
-    def _layout(self) -> dict[str, Any]:
-        return {"split": self.split, "label_column": self.label_column}
-
-    @property
     def _reading(self) -> dict[str, Any]:
-        classes = self.classes and uf.data.read_classes(self.classes)
-        return {"classes": classes, "size": options.sides(self.size), "white_level": self.white_level, **self._layout}
-
-    def class_names(self) -> tuple[str, ...]:
-        return self._named(None).classes if self.is_named else uf.data.classes_in(self.name, **self._layout)
+        classes, size = self.classes and uf.data.read_classes(self.classes), options.sides(self.size)
+        layout = {"split": self.split, "label_column": self.label_column}
+        return {"classes": classes, "size": size, "white_level": self.white_level, **layout}
 
     def _named(self, net: Any) -> "uf.data.Data":
-        data = uf.data.load(self.name, self.data_dir)
-        return data if net is None else uf.data.relabelled(data, net, self._reading["classes"])
+        data = uf.data.load(self.data, self.data_dir)
+        return data if net is None else uf.data.relabelled(data, net, self._reading()["classes"])
 
-    def to_learn_from(self, net: Any, folder: Path) -> "uf.data.Data":
-        """All the splits, for `net` or for a network that is yet to be built. Many images are kept in `folder`.
+    def class_names(self) -> tuple[str, ...]:
+        """List the data's classes."""
+        if self.is_named:
+            return self._named(None).classes
+        return uf.data.classes_in(self.data, split=self.split, label_column=self.label_column)
 
-        A user's own network gets their shape, to be saved with it.
+    def all_splits(self, net: Any, folder: Path) -> "uf.data.Data":
+        """Read every split, for `net` or, if that is None, for a network that is yet to be built.
+
+        Data that is too large for memory is kept in `folder`. A user's own network is given the images' shape, so that
+        it is saved with it.
         """
-        if self.is_named and self.split not in (None, "train"):
-            raise InputError(f"{self.name} is learned from its training split. Leave --split out.")
-        data = (
-            self._named(net) if self.is_named else uf.data.read_splits(self.name, net, folder=folder, **self._reading)
-        )
+        if not self.is_named:
+            data = uf.data.read_splits(self.data, net, folder=folder, **self._reading())
+        elif self.split in (None, "train"):
+            data = self._named(net)
+        else:
+            raise InputError(f"{self.data} is learned from its training split. Leave --split out.")
         if isinstance(net, uf.models.Prepared):
             net.shape = data.shape
         counts = f"{len(data.train):,} training, {len(data.validation):,} validation and {len(data.test):,} test images"
-        options.tell(f"Data: {self.name}, {counts}; {size_of(data.shape)}; {_classes(data.classes)}")
+        options.tell(f"Data: {self.data}, {counts}; {uf.reporting.wording.data_summary(data.shape, data.classes)}")
         return data
 
-    def test(self, net: Any, limit: int | None, folder: Path | None) -> tuple["uf.data.Split", list[str] | None]:
-        """The images for an attack or an audit, and their names. `net` gets its classes' names."""
+    def test_split(self, net: Any, limit: int | None, folder: Path | None) -> tuple["uf.data.Split", list[str] | None]:
+        """Read the images for an attack or an audit, with their file names. `net` is given its classes' names."""
         if self.is_named:
             data, names = self._named(net), None
             name, classes = self.split or "test", data.classes
             whole = choose("split", name, {"train": data.train, "validation": data.validation, "test": data.test})
             images, total, part = whole[:limit], len(whole), f"split {name}"
         else:
-            pictures = uf.data.read(self.name, net, limit=limit, **self._reading)
+            pictures = uf.data.read(self.data, net, limit=limit, **self._reading())
             images, names, classes = pictures.split(folder), pictures.names, tuple(pictures.class_names)
             total, part = len(pictures.labels), f"split {pictures.split_name}" if pictures.split_name else "no splits"
-        count = f"{len(images):,}" + f" of {total:,}" * (len(images) < total)
-        present = _classes([classes[label] for label in images.labels.unique().tolist()])
-        options.tell(f"Data: {self.name}, {part}, {count} images; {size_of(images.pixels.shape[1:])}; {present}")
-        net.class_names = classes
+        net.class_names, wording = classes, uf.reporting.wording
+        count = f"{len(images):,} of {total:,}" if len(images) < total else f"{total:,}"
+        summary = wording.data_summary(images.pixels.shape[1:], [classes[n] for n in images.labels.unique().tolist()])
+        options.tell(f"Data: {self.data}, {part}, {count} images; {summary}")
         if not self.is_named and pictures.guessed:
-            order = ", ".join(f"{name} = {index}" for index, name in enumerate(classes[:5])) + ", ..." * (
-                len(classes) > 5
-            )
-            options.tell(
-                f"The model does not name its classes, so they are taken in order: {order}. --classes sets another."
-            )
+            order = wording.listing([f"{name} = {index}" for index, name in enumerate(classes)], 5)
+            options.tell(f"The model names no classes, so they are taken in order: {order}. --classes sets another.")
         return images, names
-
-
-def _classes(names: Sequence[str]) -> str:
-    return f"{len(names):,} class{'es' * (len(names) != 1)} ({', '.join(names[:10])}{', ...' * (len(names) > 10)})"

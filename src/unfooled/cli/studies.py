@@ -1,45 +1,37 @@
-"""`demo` and `reproduce`."""
+"""The `demo` and `reproduce` commands."""
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 import unfooled as uf
 from unfooled.cli import options
-from unfooled.runtime.files import claim_folder
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the page and the networks.")] = Path("unfooled-demo"),
+    out: Annotated[Path, Option(help="The folder for the page and the networks.")] = Path("unfooled-demo"),
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
     """See a network that looks robust, and the audit that shows it is not."""
-    from unfooled.runtime.devices import pick_device
-    from unfooled.studies.demo import run
+    from unfooled.studies.demo import THREAT, run
 
-    device = str(pick_device(device))
-    claim_folder(out, "demo")
     result = run(out, seed=seed, device=device)
-    options.show(uf.reporting.table(result.rows(), (f"Accuracy at {result.aligned.report.threat}", *result.reports)))
+    options.show(uf.reporting.table(result.rows(), (f"Accuracy at {THREAT}", *result.reports)))
     print(f"{result.headline}\nOpen {out / 'report.html'} to see why.")
 
 
 def reproduce(
-    study: Annotated[str, typer.Argument(help="bio, kernel-vote or combined.")],
-    out: Annotated[Path, typer.Option(help="The folder for the page and its data. A run resumes from it.")],
-    scale: Annotated[
-        str, typer.Option(help="smoke (2 minutes), laptop (hours on 2 cores) or paper (a GPU).")
-    ] = "laptop",
-    networks: Annotated[
-        Path | None, typer.Option(help="A folder of trained networks that runs share. By default, one inside --out.")
-    ] = None,
-    workers: Annotated[int, typer.Option(help="Processes that share the steps.")] = 1,
+    study: Annotated[str, Argument(help="bio, kernel-vote or combined.")],
+    out: Annotated[Path, Option(help="The folder for the page and its data. A run resumes from it.")],
+    scale: Annotated[str, Option(help="smoke (2 minutes), laptop (hours on 2 cores) or paper (a GPU).")] = "laptop",
+    networks: Annotated[Path | None, Option(help="A folder of trained networks to share between runs.")] = None,
+    workers: Annotated[int, Option(help="Processes that share the steps.")] = 1,
     data_dir: options.DataDir = None,
     device: options.Device = None,
 ) -> None:
-    """Repeat a paper's experiments its own way, and set the audit's figures beside them."""
+    """Repeat a paper's experiments with its own method, and set the audit's figures beside them."""
     from unfooled.studies import reproduce
 
     record = reproduce(study, out, scale=scale, networks=networks, data_dir=data_dir, device=device, workers=workers)

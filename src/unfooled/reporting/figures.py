@@ -11,8 +11,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def new_figure(width: float, height: float) -> "Figure":
+    """Make an empty figure, with its size in inches."""
+    from matplotlib.figure import Figure  # slow to import, and tables don't need it
+
+    return Figure((width, height), layout="constrained")
+
+
+def magnification(change: Tensor) -> float:
+    """Find the factor that makes the largest change reach from grey to black or to white."""
+    return 0.5 / (float(change.abs().max()) or 0.5)
+
+
 def show(axes: "Axes", image: Tensor, title: str, size: int = 9) -> None:
-    """One CHW image in [0, 1], under a title that stays text."""
+    """Draw one CHW image in [0, 1], under a title that is never read as mathematics."""
     image = image.detach().float().cpu().clamp(0, 1)
     axes.imshow((image[:3].permute(1, 2, 0) if len(image) >= 3 else image[0]).numpy(), cmap="gray", vmin=0, vmax=1)
     axes.set(xticks=[], yticks=[], autoscale_on=False)
@@ -20,10 +32,16 @@ def show(axes: "Axes", image: Tensor, title: str, size: int = 9) -> None:
 
 
 def image_grid(title: str, rows: Sequence[Sequence[tuple[Tensor, str] | None]]) -> bytes:
-    """Rows of equal length, of images with their captions."""
-    from matplotlib.figure import Figure  # slow to import, and tables don't need it
+    """Draw captioned images in a grid.
 
-    figure = Figure((max(1.2 * len(rows[0]), 7.5), 0.4 + 1.55 * len(rows)), layout="constrained")
+    Args:
+        title: The text above the grid.
+        rows: Rows of equal length. A cell is a CHW image in [0, 1] with its caption, or None to leave it empty.
+
+    Returns:
+        The bytes of a PNG file.
+    """
+    figure = new_figure(max(1.2 * len(rows[0]), 7.5), 0.4 + 1.55 * len(rows))
     for places, row in zip(figure.subplots(len(rows), len(rows[0]), squeeze=False), rows, strict=True):
         for axes, picture in zip(places, row, strict=True):
             if picture is None:
@@ -35,5 +53,6 @@ def image_grid(title: str, rows: Sequence[Sequence[tuple[Tensor, str] | None]]) 
 
 
 def as_png(figure: "Figure") -> bytes:
+    """Render a figure as the bytes of a PNG file."""
     figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
     return out.getvalue()

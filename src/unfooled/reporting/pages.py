@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor, nn
 
 from unfooled.attacks import Result
+from unfooled.data.pictures import png
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.statistics import accuracy
 from unfooled.models import RecurrentAttention
@@ -28,34 +30,49 @@ def _data_uri(content: bytes, kind: str) -> str:
 def _environment() -> Environment:
     from unfooled.reporting import plots  # Matplotlib is slow to import, and tables don't need it
 
-    loader = PackageLoader(__package__)
-    environment = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"percent": wording.percent, "data_uri": _data_uri}
+    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    environment.trim_blocks = environment.lstrip_blocks = True
+    environment.filters |= {"percent": wording.percent, "data_uri": _data_uri, "png": png}
     environment.globals |= {"wording": wording, "plots": plots, "gallery": gallery}
     return environment
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in one of the library's HTML templates.
+
+    Args:
+        template: The template's file name, such as "audit.html".
+        **values: The variables that it uses. Any text in them is escaped.
+
+    Returns:
+        The page's HTML. It holds its own pictures, so it needs no other file.
+    """
     return _environment().get_template(template).render(values)
 
 
 def audit_page(report: Report, model: nn.Module | None = None) -> str:
-    """Given the `model`, and if that is a recurrent attention network, the page also shows where it looks."""
-    glimpses = None
+    """Make the web page of an audit, with its verdict, findings, plots, examples and checks.
+
+    Args:
+        report: The audit's report.
+        model: The audited model. If it is a recurrent attention network, the page also shows where it looks.
+
+    Returns:
+        The page's HTML. It holds its own pictures, so it needs no other file.
+    """
+    shown, glimpses = gallery.report_items(report, 9), None
     if isinstance(model, RecurrentAttention):
-        shown = [each.number for each in gallery.report_exhibits(report, 5)]
-        glimpses = glimpse_paths(
-            model, *(gallery.chosen_rows(report.rows(name), shown) for name in ("images", "examples"))
-        )
+        clean, attacked = torch.stack([torch.stack([each.clean, each.example]) for each in shown[:5]], 1)
+        glimpses = glimpse_paths(model, clean, attacked)
     classes = []
     for index in report.labels.unique().tolist():
         members = report.labels == index
         shares = accuracy(report.clean[members]), accuracy(report.robust[members])
         classes.append((wording.class_name(report.class_names, index), int(members.sum()), *shares))
     weakest = sorted(classes, key=lambda row: row[3])[:MOST_CLASSES]
-    return render("audit.html", report=report, classes=weakest, class_count=len(classes), glimpses=glimpses)
+    return render(
+        "audit.html", report=report, classes=weakest, class_count=len(classes), shown=shown, glimpses=glimpses
+    )
 
 
 def attack_page(
@@ -69,15 +86,39 @@ def attack_page(
     more: Sequence[Sequence[str]] = (),
     image_names: Sequence[str] | None = None,
 ) -> str:
-    """`more` adds rows to the page's table."""
-    answers = labels, clean_predictions, result.predictions
-    shown = gallery.exhibits(images, result.example_rows, answers, result.success, class_names, 12, image_names)
+    """Make the web page of one attack, with its figures and some of its examples.
+
+    Args:
+        title: The title of the page.
+        result: What the attack returned.
+        threat: The threat that it was run in.
+        images: The clean images.
+        labels: Their true classes.
+        clean_predictions: The model's predictions on the clean images.
+        class_names: The name of each class. By default, classes are shown by number.
+        more: Further rows for the page's table, each a name and a value.
+        image_names: The name of each image. By default, images are shown by number.
+
+    Returns:
+        The page's HTML. It holds its own pictures, so it needs no other file.
+    """
+    classes = labels, clean_predictions, result.predictions
+    shown = gallery.items(images, result.example_rows, classes, result.success, class_names, image_names, 12)
     rows = [*wording.attack_rows(result, threat), *more]
     return render("attack.html", title=title, result=result, threat=threat, rows=rows, shown=shown)
 
 
 def comparison_page(comparison: Comparison, names: Sequence[str]) -> str:
+    """Make a web page that sets audits side by side, with their paired tests and a plot for each norm.
+
+    Args:
+        comparison: What `uf.compare` returned.
+        names: A name for each of its reports.
+
+    Returns:
+        The page's HTML. It holds its own pictures, so it needs no other file.
+    """
     by_norm: dict[str, dict[str, Report]] = {}
     for name, report in zip(names, comparison.reports, strict=True):
-        by_norm.setdefault(report.norm, {})[name] = report
+        by_norm.setdefault(report.threat.symbol, {})[name] = report
     return render("comparison.html", comparison=comparison, names=names, by_norm=by_norm)

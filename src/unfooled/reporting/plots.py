@@ -1,86 +1,80 @@
-"""Plots, as SVG."""
+"""The plots on the pages of audits and attacks, as SVG."""
 
 import io
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from unfooled.evaluation import Report
+from unfooled.reporting.figures import new_figure
 from unfooled.threats import Threat
 
 COLOURS = ("#1f5fa8", "#c4501b", "#2b7a4b", "#7a4aa0", "#666666", "#b08900")
 MARKERS = "osD^vP"
+STYLE: Any = {"font.size": 11, "text.parse_math": False, "svg.hashsalt": ""}
 
 
-@contextmanager
-def plot(out: io.BytesIO, x_label: str, y_label: str, size: tuple[float, float] = (5, 3.3)) -> Iterator[Axes]:
-    style = {
-        "font.size": 11,
-        "text.parse_math": False,
-        "svg.hashsalt": "",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
-    with rc_context(style):  # type: ignore[arg-type]
-        figure = Figure(size, layout="constrained")
-        axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-        axes.grid(color="#e6e6e6")
-        yield axes
-        figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+def new_axes(x_label: str, y_label: str, size: tuple[float, float] = (5, 3.3), *, shares: bool = True) -> Axes:
+    """Make a figure with one pair of axes. With `shares`, the vertical axis runs from 0% to 100%."""
+    axes = new_figure(*size).add_subplot(xlabel=x_label, ylabel=y_label)
+    axes.grid(color="#e6e6e6")
+    axes.spines[["top", "right"]].set_visible(False)
+    if shares:
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return axes
 
 
-def accuracy_axis(axes: Axes) -> None:
-    axes.set_ylim(-0.03, 1.03)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+def line_style(number: int) -> dict[str, Any]:
+    """Choose the colour and the marker of a plot's line with error bars."""
+    return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)], "capsize": 3}
 
 
+def _as_svg(figure: Any) -> bytes:
+    figure.savefig(out := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return out.getvalue()
+
+
+@rc_context(STYLE)
 def accuracy_against_radius(reports: Mapping[str, Report]) -> bytes:
-    """The reports share a norm. Bars are 95% intervals."""
-    threat, out = next(iter(reports.values())).threat, io.BytesIO()
-    with plot(out, f"Size of the change allowed ({threat.symbol} radius)", "Accuracy") as axes:
-        lines = []
-        for number, report in enumerate(reports.values()):
-            errors = [[abs(point.interval[end] - point.accuracy) for point in report.curve] for end in (0, 1)]
-            radii, accuracies = zip(*((point.radius, point.accuracy) for point in report.curve), strict=True)
-            style = {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(COLOURS)]}
-            lines.append(axes.errorbar(radii, accuracies, errors, capsize=3, **style))  # type: ignore[arg-type]
-        ticks = sorted({point.radius for report in reports.values() for point in report.curve})
-        if len(ticks) <= 6:
-            axes.set_xticks(ticks, [threat.spell(tick) for tick in ticks])
-        accuracy_axis(axes)
-        if len(reports) > 1:
-            axes.legend(lines, list(reports), frameon=False)
-    return out.getvalue()
+    """Plot the curves of named reports that share a norm, with their 95% intervals."""
+    threat, lines = next(iter(reports.values())).threat, list[Any]()
+    axes = new_axes(f"Size of the change allowed ({threat.symbol} radius)", "Accuracy")
+    for number, report in enumerate(reports.values()):
+        errors = [[abs(point.interval[end] - point.accuracy) for point in report.curve] for end in (0, 1)]
+        radii, accuracies = zip(*((point.radius, point.accuracy) for point in report.curve), strict=True)
+        lines.append(axes.errorbar(radii, accuracies, errors, **line_style(number)))
+    ticks = sorted({point.radius for report in reports.values() for point in report.curve})
+    if len(ticks) <= 6:
+        axes.set_xticks(ticks, [threat.spell(tick) for tick in ticks])
+    if len(reports) > 1:
+        axes.legend(lines, list(reports), frameon=False)
+    return _as_svg(axes.figure)
 
 
-def breaks_against_passes(report: Report) -> bytes:
-    out = io.BytesIO()
-    with plot(out, "Passes through the model", "Images broken") as axes:
-        passes = [0, *accumulate(stage.passes for stage in report.stages)]
-        axes.plot(
-            passes, [0, *accumulate(stage.breaks for stage in report.stages)], "o-", color=COLOURS[0], markersize=4
-        )
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    return out.getvalue()
+@rc_context(STYLE)
+def examples_against_passes(report: Report) -> bytes:
+    """Plot how many adversarial examples an audit had found after each stage, against the passes spent so far."""
+    axes = new_axes("Passes through the model", "Adversarial examples found", shares=False)
+    passes, found = accumulate(each.passes for each in report.stages), accumulate(each.breaks for each in report.stages)
+    axes.plot([0, *passes], [0, *found], "o-", color=COLOURS[0], markersize=4)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    return _as_svg(axes.figure)
 
 
-def survivors_against_distance(distance: Tensor, success: Tensor, threat: Threat) -> bytes:
-    out, found = io.BytesIO(), distance[success].sort().values.tolist()
-    with plot(out, f"Size of the change ({threat.symbol} distance)", "Images not yet fooled") as axes:
-        left = [1 - count / len(success) for count in range(len(found) + 1)]
-        axes.step(
-            [0, *found, max([float(torch.as_tensor(0 if threat.radius is None else threat.radius).max()), *found])],
-            [*left, left[-1]],
-            where="post",
-            color=COLOURS[0],
-        )
-        accuracy_axis(axes)
-    return out.getvalue()
+@rc_context(STYLE)
+def failures_against_distance(distance: Tensor, success: Tensor, threat: Threat) -> bytes:
+    """Plot the share of images for which an attack found no example within each distance."""
+    axes = new_axes(f"Size of the change ({threat.symbol} distance)", "Images not yet fooled")
+    found = distance[success].sort().values.tolist()
+    left = [1 - count / len(success) for count in range(len(found) + 1)]
+    end = max([float(torch.as_tensor(0 if threat.radius is None else threat.radius).max()), *found])
+    axes.step([0, *found, end], [*left, left[-1]], where="post", color=COLOURS[0])
+    return _as_svg(axes.figure)

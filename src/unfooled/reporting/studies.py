@@ -1,36 +1,42 @@
 """The record of a study: its claims, tables and plots, and the files that show them."""
 
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
-from pydantic import BaseModel, computed_field
+from pydantic import computed_field
+from pydantic.dataclasses import dataclass
 
 from unfooled.reporting.pages import render
 from unfooled.runtime.files import write_atomically
 from unfooled.runtime.records import Versioned
 
 Verdict = Literal["holds", "fails", "too close to tell"]
-CREDIT = (
-    "MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges. "
-    "CIFAR-10 is by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton."
-)
 
 
 def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-class Estimate(BaseModel):
-    """An accuracy or, if `change`, a difference of two, with its 95% interval."""
+@dataclass
+class Estimate:
+    """An accuracy, or the difference between two, with its 95% interval. All are shares, not percentages.
+
+    Attributes:
+        value: The measured figure.
+        low: The lower end of its interval.
+        high: The upper end.
+        images: How many images it was measured on.
+        change: Whether it is a difference.
+        p_value: For a difference between two single runs, the p-value of a paired test.
+    """
 
     value: float
     low: float
     high: float
     images: int
     change: bool = False
-    p_value: float | None = None  # of a paired test, for a difference between two single runs
+    p_value: float | None = None
 
     def __str__(self) -> str:
         value, low, high = (f"{100 * each:{'+' * self.change}.1f}" for each in (self.value, self.low, self.high))
@@ -38,8 +44,19 @@ class Estimate(BaseModel):
         return f"{value} ({low} to {high}{test})"
 
 
-class Claim(BaseModel):
-    """It says that a quantity lies above `bound` or, if `below`, under it. `measure` says which quantity."""
+@dataclass
+class Claim:
+    """A statement that a measured quantity lies on one side of a bound.
+
+    Attributes:
+        text: The claim, as a sentence.
+        measure: The quantity that tests it, in words.
+        paper: What the paper reports for that quantity.
+        protocol: The quantity as measured with the paper's method.
+        audit: The quantity as measured with the audit, if the claim is about robustness within a radius.
+        bound: The value that the quantity is compared with.
+        below: Whether the quantity is claimed to lie below the bound, and not above it.
+    """
 
     text: str
     measure: str
@@ -49,7 +66,15 @@ class Claim(BaseModel):
     bound: float = 0
     below: bool = False
 
-    def judged(self, estimate: Estimate) -> Verdict:
+    def verdict_by(self, estimate: Estimate) -> Verdict:
+        """Test the claim with one measurement.
+
+        Args:
+            estimate: The measured quantity.
+
+        Returns:
+            "holds" or "fails" if its whole interval lies on one side of the bound, and otherwise "too close to tell".
+        """
         if estimate.low <= self.bound <= estimate.high:
             return "too close to tell"
         return "holds" if (estimate.high < self.bound) == self.below else "fails"
@@ -57,18 +82,39 @@ class Claim(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict:
-        """By the audit where there is one, since a claim of robustness is about every attack."""
-        return self.judged(self.audit or self.protocol)
+        """The verdict. It follows the audit where there is one, since a claim of robustness is about every attack."""
+        return self.verdict_by(self.audit or self.protocol)
 
 
-class Table(BaseModel):
+@dataclass
+class Table:
+    """A table of results.
+
+    Attributes:
+        title: Its heading.
+        caption: The sentences that explain it.
+        header: The name of each column.
+        rows: The text of each row's cells.
+    """
+
     title: str
     caption: str
     header: list[str]
     rows: list[list[str]]
 
 
-class Line(BaseModel):
+@dataclass
+class Line:
+    """One series of accuracies in a plot.
+
+    Attributes:
+        name: Its name in the legend.
+        x: Each point's place on the horizontal axis or, in a plot with `rows`, each row's cost.
+        y: Each point's accuracy.
+        dashed: Whether the line is dashed and its markers are hollow.
+        colour: The number of its colour and marker.
+    """
+
     name: str
     x: list[float]
     y: list[Estimate]
@@ -76,63 +122,114 @@ class Line(BaseModel):
     colour: int = 0
 
 
-class Plot(BaseModel):
-    """Accuracy against a number or, with `rows`, a dot for each of those with its `x` beside it, as a cost."""
+@dataclass
+class Plot:
+    """A plot of accuracies.
+
+    Attributes:
+        name: The name of its file, without the suffix.
+        title: The text above it.
+        x_label: What the lines' `x` measures.
+        lines: Its series.
+        rows: The names of the systems that it compares. If there are any, each gets a row of dots in place of curves.
+    """
 
     name: str
     title: str
     x_label: str
     lines: list[Line]
-    rows: list[str] = []
-
-    def svg(self) -> bytes:
-        from unfooled.reporting import study_plots  # Matplotlib is slow to import
-
-        (study_plots.dots if self.rows else study_plots.curves)(self, out := io.BytesIO())
-        return out.getvalue()
+    rows: tuple[str, ...] = ()
 
 
 class Study(Versioned):
-    """`departures` say how the setting differs from the paper's."""
+    """The results of a study, as `study.json` stores them.
 
-    CLAIM_COLUMNS: ClassVar = ("Claim", "What is measured", "Paper", "Ours, its way", "Ours, audited", "Verdict")
+    Attributes:
+        format_version: The version of the file's format.
+        name: The study's name on the command line.
+        title: The heading of its pages.
+        scale: The name of the scale that it ran at.
+        introduction: Paragraphs that introduce the paper and the terms that the tables use.
+        departures: Sentences on the setting, and on how it differs from the paper's.
+        claims: The claims that it tested.
+        tables: Its tables.
+        plots: The data of its plots.
+    """
+
+    CLAIM_COLUMNS: ClassVar = "Claim", "How it is tested", "In the paper", "Paper's method", "Audit", "Verdict"
+    UNITS: ClassVar = "Accuracies are in percent and differences in percentage points, with 95% intervals in brackets."
+    CREDIT: ClassVar = (
+        "MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges. "
+        "CIFAR-10 is by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton."
+    )
 
     name: str
     title: str
     scale: str
+    introduction: str = ""
     departures: list[str]
     claims: list[Claim]
     tables: list[Table]
     plots: list[Plot]
 
+    def summary(self) -> str:
+        """Count the verdicts.
+
+        Returns:
+            A sentence that says how many claims hold, fail or are too close to tell.
+        """
+        count = [claim.verdict for claim in self.claims].count
+        holds, fails, undecided = (f"“{verdict}” for {count(verdict) or 'none'}" for verdict in get_args(Verdict))
+        return f"The study tests {len(self.claims)} claims. The verdict is {holds}, {fails} and {undecided}."
+
     def claim_rows(self) -> list[tuple[str, ...]]:
+        """Put the claims into a table.
+
+        Returns:
+            The cells of each claim, under `CLAIM_COLUMNS`.
+        """
         rows: list[tuple[str, ...]] = []
         for claim in self.claims:
-            verdict: str = claim.verdict
-            if claim.audit and (own := claim.judged(claim.protocol)) != verdict:
-                verdict += f" (its way: {own})"
-            measure = f"{claim.measure}; claimed {'below' if claim.below else 'above'} {100 * claim.bound:g}"
-            rows.append((claim.text, measure, claim.paper, str(claim.protocol), str(claim.audit or ""), verdict))
+            own = claim.verdict_by(claim.protocol)
+            verdict = claim.verdict if own == claim.verdict else f"{claim.verdict} (by the paper's method: {own})"
+            test = f"{claim.measure} must be {'below' if claim.below else 'above'} {100 * claim.bound:g}."
+            rows.append((claim.text, test, claim.paper, str(claim.protocol), str(claim.audit or ""), verdict))
         return rows
 
     def markdown(self) -> str:
-        table = _markdown_table(self.CLAIM_COLUMNS, self.claim_rows())
-        command = f"`unfooled reproduce {self.name} --scale {self.scale} --out DIR`"
-        return "\n\n".join([f"## {self.title}", command, table, "\n".join(f"- {d}" for d in self.departures)]) + "\n"
+        """Write the verdicts as Markdown.
 
-    def _figures(self, files: Iterable[str]) -> str:
-        titles = {f"{plot.name}.svg": plot.title for plot in self.plots}
-        images = (f"![{titles.get(name, Path(name).stem)}]({name})" for name in files)
-        tables = (f"## {t.title}\n\n{t.caption}\n\n{_markdown_table(t.header, t.rows)}" for t in self.tables)
-        lead = f"At `{self.scale}` scale. Accuracies are in percent, with 95% intervals. {CREDIT}"
-        return "\n\n".join([f"# {self.title}", lead, *images, *tables]) + "\n"
+        Returns:
+            The text of `verdicts.md`.
+        """
+        command = f"Its command is `unfooled reproduce {self.name} --scale {self.scale} --out DIR`."
+        table = _markdown_table(self.CLAIM_COLUMNS, self.claim_rows())
+        setting = "### The setting\n\n" + "\n".join(f"- {each}" for each in self.departures)
+        return (
+            "\n\n".join([f"## {self.title}", self.introduction, f"{self.summary()} {command}", table, setting]) + "\n"
+        )
 
     def save(self, folder: Path, pictures: Mapping[str, bytes]) -> None:
-        """Write `study.json`, `verdicts.md`, `figures.md`, `report.html`, and each plot and picture."""
-        plots = {plot.name: plot.svg() for plot in self.plots}
-        files = {f"{name}.svg": svg for name, svg in plots.items()} | {f"{n}.png": png for n, png in pictures.items()}
-        files["figures.md"] = self._figures(files).encode()
-        files["study.json"], files["verdicts.md"] = self.model_dump_json(indent=1).encode(), self.markdown().encode()
-        files["report.html"] = render("study.html", study=self, svgs=plots, pictures=pictures, credit=CREDIT).encode()
+        """Write `study.json`, `verdicts.md`, `figures.md`, `report.html`, and a PNG file for each plot and picture.
+
+        Args:
+            folder: The folder to write to.
+            pictures: Finished PNG files to show after the plots, by their names without the suffix.
+        """
+        from unfooled.reporting.study_plots import draw  # Matplotlib is slow to import
+
+        plots, titles = {plot.name: draw(plot) for plot in self.plots}, {plot.name: plot.title for plot in self.plots}
+        summary = (
+            f"This page holds the plots and tables of a study at `{self.scale}` scale. {self.summary()} {self.UNITS}"
+        )
+        images = (f"![{titles.get(name, name)}]({name}.png)" for name in (*plots, *pictures))
+        tables = (f"## {t.title}\n\n{t.caption}\n\n{_markdown_table(t.header, t.rows)}" for t in self.tables)
+        figures = "\n\n".join(
+            [f"# {self.title}", summary, self.introduction, "## Plots", *images, *tables, self.CREDIT]
+        )
+        files = {f"{name}.png": png for name, png in {**plots, **pictures}.items()}
+        files["study.json"], files["figures.md"] = self.model_dump_json(indent=1).encode(), f"{figures}\n".encode()
+        files["verdicts.md"] = self.markdown().encode()
+        files["report.html"] = render("study.html", study=self, plots_png=plots, pictures=pictures).encode()
         for name, content in files.items():
             write_atomically(folder / name, content)

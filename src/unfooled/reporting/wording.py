@@ -3,33 +3,89 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from unfooled.attacks import Result
+from unfooled.data.names import printable
 from unfooled.defenses.search import Trial
 from unfooled.evaluation import Comparison, Report
+from unfooled.evaluation.diagnostics.probes import are_probabilities
+from unfooled.models import Prepared
 from unfooled.threats import Threat
+from unfooled.training import Epoch
 
 Rows = list[tuple[str, ...]]
 FEW_IMAGES, FEW_RIGHT = 30, 10
 
 
 def percent(share: float) -> str:
+    """Write a share as a percentage, with a second decimal where one would round it to 0% or 100%."""
     return f"{share:.2%}" if 0.99 < share < 1 or 0 < share < 0.01 else f"{share:.1%}"
 
 
 def span(interval: tuple[float, float]) -> str:
+    """Write an interval of shares as two percentages."""
     return f"{percent(interval[0])} to {percent(interval[1])}"
 
 
 def class_name(names: Sequence[str] | None, index: int) -> str:
+    """Name a class, or give its number if it has no name. A negative index means that the scores were NaN."""
     return "no answer (NaN)" if index < 0 else names[index] if names and index < len(names) else str(index)
 
 
+def listing(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names with commas, and end with dots if there are more."""
+    return ", ".join(names if len(names) <= most else [*names[:most], "..."])
+
+
+def short_name(name: str) -> str:
+    """Name a model or a data set for a page, without the folders that lead to it."""
+    return printable(name if name.startswith("timm:") else Path(name).resolve().name)
+
+
+def image_size(shape: Sequence[int]) -> str:
+    """Describe images of the shape (channels, height, width)."""
+    colours = {1: "grey", 3: "RGB"}.get(shape[0], f"{shape[0]} channels")
+    return f"{shape[2]} × {shape[1]} pixels, {colours}"
+
+
+def data_summary(shape: Sequence[int], classes: Sequence[str]) -> str:
+    """Describe the images' size and their classes."""
+    return f"{image_size(shape)}; {len(classes):,} class{'es' * (len(classes) != 1)} ({listing(classes, 10)})"
+
+
+def model_setup(net: nn.Module) -> str:
+    """Say where a model's weights came from, and how its input is normalised."""
+    used = getattr(net, "weights_used", None)
+    weights = f"the weights in {used}" if used and not used.startswith("timm's") else used
+    normalisation = "its own normalisation"
+    if (prepared := next((each for each in net.modules() if isinstance(each, Prepared)), None)) is not None:
+        mean, std = (",".join(f"{value:g}" for value in values) for values in (prepared.mean, prepared.std))
+        how = "in [0, 1] as they are" if (mean, std) == ("0", "1") else f"normalised by mean {mean} and std {std}"
+        normalisation = f"{'BGR ' * ('bgr' in prepared.settings)}images {how}"
+    return f"{weights or 'the weights that its code gives it'} and {normalisation}"
+
+
+def predictions(scores: Tensor, names: Sequence[str] | None) -> list[dict[str, Any]]:
+    """Give each image's predicted `class` by name, with the model's `confidence` in it."""
+    confidence, answers = (scores if are_probabilities(scores) else scores.softmax(1)).max(1)
+    pairs = zip(answers.masked_fill(confidence.isnan(), -1).tolist(), confidence.nan_to_num(0).tolist(), strict=True)
+    return [{"class": class_name(names, answer), "confidence": share} for answer, share in pairs]
+
+
+def epoch(done: Epoch) -> str:
+    """Report one epoch of training."""
+    robust = "" if done.robust_accuracy is None else f", {done.robust_accuracy:.1%} under PGD"
+    accuracies = f"validation accuracy {done.validation_accuracy:.2%}{robust}"
+    collapse = f"\n  {done.collapse} The best epoch is kept." if done.collapse else ""
+    return f"Epoch {done.number}: loss {done.loss:.4f}, {accuracies}, {done.seconds:.1f} s{collapse}"
+
+
 def allowance(threat: Threat) -> str:
-    """What the threat lets an attacker do, for a reader who has not met norms."""
+    """Finish the sentence "The attacker may", for a reader who has not met norms."""
     if threat.radius is None:
         return f"make any change, and looks for the smallest ({threat})"
     if isinstance(threat.radius, Tensor):
@@ -38,10 +94,12 @@ def allowance(threat: Threat) -> str:
 
 
 def has_wrong_setup(report: Report) -> bool:
+    """Tell whether the audit found that the model lacks its weights or expects its input in another form."""
     return any(finding.code in ("clean-accuracy", "input-convention") for finding in report.findings)
 
 
 def verdict(report: Report) -> str:
+    """Sum up an audit in a headline."""
     robust, clean = report.robust_accuracy, report.clean_accuracy
     if has_wrong_setup(report):
         return f"Check the set-up: {percent(clean)} accuracy with no attack"
@@ -53,7 +111,7 @@ def verdict(report: Report) -> str:
 
 
 def too_few(report: Report) -> str:
-    """A warning if the images are too few for the figure to say much about the model, and otherwise nothing."""
+    """Warn if the images are too few for the figure to say much about the model. Otherwise the text is empty."""
     count, right = len(report.labels), round(float(report.clean.sum()))
     if count >= FEW_IMAGES and (right >= FEW_RIGHT or not report.trusted):
         return ""
@@ -64,7 +122,9 @@ def too_few(report: Report) -> str:
 
 
 def audit_rows(report: Report) -> Rows:
+    """List an audit's main figures, each with its name."""
     draws = f", {report.draws} draws each" if report.draws > 1 else ""
+    passes = f"{report.forward_passes:,} forward and {report.backward_passes:,} backward passes"
     passed = sum(each.passed for each in report.checks)
     return [
         ("Threat", str(report.threat)),
@@ -76,28 +136,26 @@ def audit_rows(report: Report) -> Rows:
         ("Trusted", "yes" if report.trusted else "no: see the findings"),
         *([("Checks passed", f"{passed} of {len(report.checks)}")] if report.checks else []),
         ("Effort", f"{report.effort}, seed {report.seed}"),
-        (
-            "Cost",
-            f"{report.forward_passes:,} forward and {report.backward_passes:,} backward passes, {report.seconds:.1f} s",
-        ),
+        ("Cost", f"{passes}, {report.seconds:.1f} s"),
     ]
 
 
 def self_check(report: Report) -> str:
-    """What the audit's check on itself rules out, or nothing if it did not pass."""
+    """Say what the audit's self-check rules out. The text is empty if the check did not pass."""
     return "".join(each.message for each in report.checks if each.name == "self-check" and each.passed)
 
 
 def stage_rows(report: Report) -> Rows:
-    """Each attack's breaks and passes, over all its turns."""
-    breaks, passes = Counter[str](), Counter[str]()
+    """List each attack with the adversarial examples that it was first to find and the passes that it spent."""
+    found, passes = Counter[str](), Counter[str]()
     for stage in report.stages:
-        breaks.update({stage.name: stage.breaks})
+        found.update({stage.name: stage.breaks})
         passes[stage.name] += stage.passes
-    return [(name, f"{round(breaks[name], 1):,g}", f"{passes[name]:,}") for name in passes]
+    return [(name, f"{round(found[name], 1):,g}", f"{passes[name]:,}") for name in passes]
 
 
 def attack_rows(result: Result, threat: Threat) -> Rows:
+    """List an attack's main figures, each with its name."""
     count, fooled = len(result.success), int(result.success.sum())
     median = result.median_distance
     return [
@@ -115,29 +173,21 @@ PAIR_COLUMNS = ("Pair", "Shared images", "Gain in robust accuracy", "p", "Verdic
 
 
 def report_rows(comparison: Comparison, names: Sequence[str]) -> Rows:
-    return [
-        (
-            name,
-            str(r.threat),
-            f"{len(r.labels):,}",
-            percent(r.clean_accuracy),
-            percent(r.robust_accuracy),
-            span(r.interval),
-            "yes" if r.trusted else "no",
-        )
-        for name, r in zip(names, comparison.reports, strict=True)
-    ]
+    """Make a row under `REPORT_COLUMNS` for each report."""
+    rows: Rows = []
+    for name, each in zip(names, comparison.reports, strict=True):
+        accuracies = percent(each.clean_accuracy), percent(each.robust_accuracy), span(each.interval)
+        rows.append((name, str(each.threat), f"{len(each.labels):,}", *accuracies, "yes" if each.trusted else "no"))
+    return rows
 
 
 def pair_rows(comparison: Comparison, names: Sequence[str]) -> Rows:
+    """Make a row under `PAIR_COLUMNS` for each pair of reports that share images."""
     rows: Rows = []
     for pair in comparison.differences:
-        outcome = (
-            f"{names[pair.second if pair.gain > 0 else pair.first]} is higher"
-            if pair.p_value < 0.05
-            else "too close to tell"
-        )
-        if comparison.reports[pair.first].threat != comparison.reports[pair.second].threat:
+        higher = names[pair.second if pair.gain > 0 else pair.first]
+        outcome = f"{higher} is higher" if pair.p_value < 0.05 else "too close to tell"
+        if str(comparison.reports[pair.first].threat) != str(comparison.reports[pair.second].threat):
             outcome += " (the threats differ)"
         label = f"{names[pair.second]} over {names[pair.first]}"
         rows.append((label, f"{pair.images:,}", f"{pair.gain * 100:+.1f} points", f"{pair.p_value:.2g}", outcome))
@@ -145,17 +195,18 @@ def pair_rows(comparison: Comparison, names: Sequence[str]) -> Rows:
 
 
 def settings(values: Mapping[str, Any]) -> str:
-    """As `unfooled defend --set` takes them."""
+    """Write a defence's settings as `unfooled defend --set` takes them."""
     return " ".join(f"{name}={','.join(v) if isinstance(v, tuple | list) else v}" for name, v in values.items())
 
 
 def trial(tried: Trial) -> str:
+    """Report one trial of a defence's settings."""
     attack = "the full adaptive attack" if tried.final else "a first attack"
     return f"{percent(tried.clean)} clean, {percent(tried.robust)} under {attack}: {settings(tried.settings)}"
 
 
 def gain(comparison: Comparison, within_limit: bool) -> str:
-    """What the second report, of a defended network, gains over the first, of the bare one."""
+    """Say what the second report, of a defended network, gains over the first, of the bare one."""
     (bare, defended), (pair,) = comparison.reports, comparison.differences
     change = f"{pair.gain * 100:+.1f} points of robust accuracy (p = {pair.p_value:.2g}, {pair.images:,} images)"
     change += f", and {(defended.clean_accuracy - bare.clean_accuracy) * 100:+.1f} of clean accuracy."
@@ -163,6 +214,4 @@ def gain(comparison: Comparison, within_limit: bool) -> str:
         text = f"The defence gains {change}" + " The audit doubts that figure." * (not defended.trusted)
     else:
         text = f"No gain{' beyond chance' * (pair.gain > 0)}: {change}"
-    return text + " No settings stayed within the allowed loss of clean accuracy; these lose least." * (
-        not within_limit
-    )
+    return text if within_limit else f"{text} No settings kept to the allowed loss of clean accuracy; these lose least."

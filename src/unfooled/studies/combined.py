@@ -1,6 +1,8 @@
 """Do the defences add up? Each alone, in pairs, and with adversarial training, on the digits."""
 
 import timeit
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -8,70 +10,70 @@ from typing import Any
 from torch import Tensor, nn
 
 import unfooled as uf
-from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
+from unfooled.reporting.studies import Claim, Line, Plot, Table
 from unfooled.studies.cache import Network, Results, Step, StudyCache
-from unfooled.studies.estimates import Shares
+from unfooled.studies.estimates import Outcomes
 from unfooled.studies.scales import Scale
 
-THREAT = uf.Linf(0.1)  # plain networks keep some accuracy here, so that a gain or a loss can show
+TITLE = "Do the defences add up?"
+INTRODUCTION = """\
+This study tests feedback alignment, recurrent attention, the kernel vote and adversarial training, alone and together.
+A system is named by its parts: “CNN + vote” is a CNN with the kernel vote around it. The study repeats no paper, so the
+“paper's method” here is a simple baseline: 10 steps of BIM, an iterated attack with the true gradient. Where
+there is a vote, BIM sees only the network inside it."""
+
+THREAT = uf.Linf(0.1)  # undefended networks keep some accuracy here, so that a gain or a loss can show
 FA, VOTE, ROBUST = "feedback alignment", "vote", "adversarial training"
 System = tuple[str, ...]
 BASES: list[System] = [("CNN",), ("CNN", FA), ("CNN", VOTE), ("CNN", FA, VOTE), ("attention",), ("attention", FA)]
 SYSTEMS = [(*base, *more) for more, base in product([(), (ROBUST,)], BASES)]
+VOTES = [system for system in SYSTEMS if VOTE in system]
+name_of = " + ".join
 
 
 def network(scale: Scale, system: System) -> Network:
-    looks = "attention" in system
-    recipe = {"epochs": scale.combined_epochs * (2 if looks else 1), "smoothed": not looks, "learning_rate": 3e-3}
+    """Describe the network inside a system."""
+    attends = "attention" in system
+    recipe = {"epochs": scale.combined_epochs * (2 if attends else 1), "smoothed": not attends, "learning_rate": 3e-3}
     objective = uf.training.PGDTraining(THREAT, steps=min(5, scale.attack_steps)) if ROBUST in system else None
-    recipe |= {"ramp": 0} if objective else {}  # this radius is easy from the start
-    model, sizes = ("attention", {}) if looks else ("cnn", {"width": scale.combined_width})
-    return Network(
-        model,
-        scale.digits,
-        0,
-        "fa" if FA in system else None,
-        objective,
-        sizes,
-        recipe,
-        scale.trained_on,
-        cost=4 if objective else 1,
-    )
+    recipe |= {"ramp": 0} if objective else {}  # this radius is small enough to train at from the start
+    model, sizes = ("attention", {}) if attends else ("cnn", {"width": scale.combined_width})
+    rule = "fa" if FA in system else None
+    return Network(model, scale.digits, 0, rule, objective, sizes, recipe, scale.trained_on, cost=4 if objective else 1)
 
 
-def name_of(system: System) -> str:
-    return " + ".join(system)
-
-
-def choose(shop: StudyCache, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
-    """The paper has no settings for digits, so they are chosen on validation images."""
-    choice = uf.defend(net, shop.data(scale.digits), THREAT, images=scale.validation, fixed=scale.fixed_settings)
+def choose_settings(cache: StudyCache, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
+    """Choose a vote's settings on validation images, since the paper has none for digits."""
+    choice = uf.defend(net, cache.data(scale.digits), THREAT, images=scale.validation, fixed=scale.fixed_settings)
     return {"settings": [choice.chosen.settings]}
 
 
-def choice(shop: StudyCache, scale: Scale, system: System) -> Step:
+def settings_step(cache: StudyCache, scale: Scale, system: System) -> Step:
+    """Plan the step that chooses a system's settings."""
     name, passes = f"{name_of(system)}: settings", 250 * scale.transform_steps * scale.validation
-    return Step(name, [network(scale, system)], 1, passes, partial(choose, shop, scale), divisible=False)
+    return Step(name, [network(scale, system)], 1, passes, partial(choose_settings, cache, scale), divisible=False)
 
 
-def assembled(shop: StudyCache, scale: Scale, system: System, net: nn.Module) -> nn.Module:
+def assembled(cache: StudyCache, scale: Scale, system: System, net: nn.Module) -> nn.Module:
+    """Put the vote around `net`, if the system has one."""
     if VOTE not in system:
         return net
-    (settings,), train = shop.result(choice(shop, scale, system))["settings"], shop.data(scale.digits).train
+    (settings,), train = cache.result(settings_step(cache, scale, system))["settings"], cache.data(scale.digits).train
     return uf.defenses.KernelVote(net, train.pixels, train.labels, **settings)
 
 
-def attack(shop: StudyCache, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-    model = assembled(shop, scale, system, net)
+def attack(cache: StudyCache, scale: Scale, system: System, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+    """Audit a system, and attack it with BIM."""
+    model = assembled(cache, scale, system, net)
     report = uf.audit(model, x, y, THREAT, effort=scale.effort)
     static = uf.attacks.BIM()(model, x, y, THREAT, via=net if VOTE in system else None)
     return {"clean": report.clean, "audit": report.robust, "bim": ~static.success}
 
 
-def time_all(shop: StudyCache, scale: Scale, *given: Any) -> dict[str, list[float]]:
-    """The best time that each system takes to answer, over rounds in which they take turns."""
+def time_all(cache: StudyCache, scale: Scale, *given: Any) -> dict[str, list[float]]:
+    """Measure each system's shortest time to answer. The systems take turns, so that other load affects all alike."""
     *nets, x, _ = given
-    models = [assembled(shop, scale, *pair) for pair in zip(SYSTEMS, nets, strict=True)]
+    models = [assembled(cache, scale, *pair) for pair in zip(SYSTEMS, nets, strict=True)]
 
     def seconds(model: nn.Module) -> float:
         return min(timeit.repeat(lambda: uf.predict(model, x).cpu(), number=1, repeat=2))
@@ -80,82 +82,75 @@ def time_all(shop: StudyCache, scale: Scale, *given: Any) -> dict[str, list[floa
     return {"seconds": list(map(min, *rounds))}
 
 
-def steps(shop: StudyCache, scale: Scale) -> list[Step]:
-    choices = {system: choice(shop, scale, system) for system in SYSTEMS if VOTE in system}
+def steps(cache: StudyCache, scale: Scale) -> list[Step]:
+    """Plan the choice of settings, the attacks on each system, and the timing."""
+    choices = {system: settings_step(cache, scale, system) for system in VOTES}
     planned, nets = list(choices.values()), [network(scale, system) for system in SYSTEMS]
     for system, net in zip(SYSTEMS, nets, strict=True):
         passes = 600 * scale.transform_steps if VOTE in system else 600 if "attention" in system else 60
-        measure, after = partial(attack, shop, scale, system), [choices[system]] if VOTE in system else []
+        measure, after = partial(attack, cache, scale, system), [choices[system]] if VOTE in system else []
         planned.append(Step(name_of(system), [net], scale.combined_images, passes, measure, after=after))
-    timing, passes = partial(time_all, shop, scale), 200 * scale.transform_steps
+    timing, passes = partial(time_all, cache, scale), 200 * scale.transform_steps
     cost = Step("cost", nets, scale.combined_images, passes, timing, False, list(choices.values()), alone=True)
     return [*planned, cost]
 
 
-def report(_shop: StudyCache, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
-    def shares(system: System, column: str) -> Shares:
-        return Shares.of([results[name_of(system)][column]])
+@dataclass(frozen=True)
+class Analysis:
+    """Turns the results of the steps into what the study's pages show."""
 
-    def gain(text: str, first: System, second: System) -> Claim:
-        protocol, audit = ((shares(first, c) - shares(second, c)).estimate for c in ("bim", "audit"))
-        return Claim(text=text, measure=f"its gain at {THREAT}", paper="none", protocol=protocol, audit=audit)
+    scale: Scale
+    results: Results
 
-    claims = []
-    for system in SYSTEMS:
-        if added := [each for each in system if each in (FA, VOTE)]:
-            without = tuple(each for each in system if each != added[-1])
-            claims.append(gain(f"{added[-1].capitalize()} adds to {name_of(without)}", system, without))
-    for first, second in (
-        (("CNN", ROBUST), ("CNN",)),
-        (("attention",), ("CNN",)),
-        (("attention", ROBUST), ("CNN", ROBUST)),
-    ):
-        claims.append(gain(f"{name_of(first)} beats {name_of(second)}", first, second))
-    costs = [seconds / results["cost"]["seconds"][0] for seconds in results["cost"]["seconds"]]
-    columns = {"clean": "clean", f"audited at {THREAT}": "audit"}
-    lines = [
-        Line(name=name, x=costs, y=[shares(s, c).estimate for s in SYSTEMS], colour=n)
-        for n, (name, c) in enumerate(columns.items())
-    ]
-    plot = Plot(
-        name="combined",
-        title=f"Accuracy and cost of each combination, on {scale.digits}",
-        x_label="Time for an answer, in plain CNNs",
-        lines=lines,
-        rows=list(map(name_of, SYSTEMS)),
-    )
-    rows = [
-        [name_of(s), *(str(shares(s, c)) for c in ("clean", "bim", "audit")), f"{cost:.2g}"]
-        for s, cost in zip(SYSTEMS, costs, strict=True)
-    ]
-    votes = [
-        [name.removesuffix(": settings"), uf.reporting.wording.settings(r["settings"][0])]
-        for name, r in results.items()
-        if "settings" in r
-    ]
-    tables = [
-        Table(
-            title="Every combination",
-            caption="The cost is the time for an answer, in plain CNNs.",
-            header=["System", "Clean", "BIM", "Audit", "Cost"],
-            rows=rows,
-        ),
-        Table(title="The votes' settings", caption="Chosen by uf.defend.", header=["System", "Settings"], rows=votes),
-    ]
-    departures = [
-        "Neither paper combines the defences. “Its way” is 10 steps of BIM with the true gradient, on the bare network "
-        "under a vote.",
-        f"The data set is {scale.digits}, with one seed and {scale.combined_images:,} test images. The audit's effort "
-        f"is {scale.effort}.",
-        f"The CNN has width {scale.combined_width} and trains for {scale.combined_epochs} epochs, and attention for "
-        "twice as many. Adversarial training is by PGD.",
-    ]
-    return Study(
-        name="combined",
-        title="Do the defences add up?",
-        scale=scale.name,
-        departures=departures,
-        claims=claims,
-        tables=tables,
-        plots=[plot],
-    ), {}
+    def of(self, system: System, column: str) -> Outcomes:
+        """Take one column of one system's results."""
+        return Outcomes.of([self.results[name_of(system)][column]])
+
+    def _costs(self) -> list[float]:
+        return [seconds / self.results["cost"]["seconds"][0] for seconds in self.results["cost"]["seconds"]]
+
+    def _gain(self, text: str, first: System, second: System) -> Claim:
+        bim, audit = ((self.of(first, column) - self.of(second, column)).estimate for column in ("bim", "audit"))
+        return Claim(text, f"The gain in accuracy under attack at {THREAT}", "not tested", bim, audit)
+
+    def claims(self) -> Iterator[Claim]:
+        """Test whether each defence adds to the system without it."""
+        for system in SYSTEMS:
+            if FA in system or VOTE in system:
+                added, subject = (VOTE, "The vote") if VOTE in system else (FA, "Feedback alignment")
+                without = tuple(part for part in system if part != added)
+                yield self._gain(f"{subject} makes “{name_of(without)}” more robust.", system, without)
+        yield self._gain("Adversarial training makes “CNN” more robust.", ("CNN", ROBUST), ("CNN",))
+        for more, when in ((), "neither is"), ((ROBUST,), "both are"):
+            text = f"Attention is more robust than the CNN when {when} trained adversarially."
+            yield self._gain(text, ("attention", *more), ("CNN", *more))
+
+    def plots(self) -> Iterator[Plot]:
+        """Plot each system's accuracy, with its cost beside it."""
+        lines = [
+            Line(name, self._costs(), [self.of(system, column).estimate for system in SYSTEMS], colour=n)
+            for n, (name, column) in enumerate([("clean", "clean"), (f"audited at {THREAT}", "audit")])
+        ]
+        title, names = f"Accuracy and cost of each combination, on {self.scale.digits}", tuple(map(name_of, SYSTEMS))
+        yield Plot("combined", title, "Time to classify an image, relative to the CNN", lines, names)
+
+    def tables(self) -> Iterator[Table]:
+        """Tabulate every system's accuracy, and the settings that were chosen for the votes."""
+        caption = f"BIM and the audit attack at {THREAT}. The cost is the time to classify, relative to the CNN's."
+        rows = [
+            [name_of(system), *(str(self.of(system, column)) for column in ("clean", "bim", "audit")), f"{cost:.2g}"]
+            for system, cost in zip(SYSTEMS, self._costs(), strict=True)
+        ]
+        yield Table("Accuracy of every combination", caption, ["System", "Clean", "BIM", "Audit", "Cost"], rows)
+        caption = "The vote's paper has no settings for digits, so uf.defend chose these on validation images."
+        chosen = {name: self.results[f"{name}: settings"]["settings"][0] for name in map(name_of, VOTES)}
+        rows = [[name, uf.reporting.wording.settings(settings)] for name, settings in chosen.items()]
+        yield Table("The votes' settings", caption, ["System", "Settings"], rows)
+
+    def departures(self) -> Iterator[str]:
+        """Describe the setting."""
+        scale = self.scale
+        yield f"The data set is {scale.digits}, with one seed and {scale.combined_images:,} test images."
+        yield f"The CNN has width {scale.combined_width} and trains for {scale.combined_epochs} epochs."
+        yield "The attention network trains for twice as many epochs. Adversarial training is by PGD."
+        yield f"The audit's effort is {scale.effort}."

@@ -12,48 +12,52 @@ from unfooled.evaluation import statistics
 from unfooled.reporting.studies import Estimate
 
 
-def _margin(values: Tensor) -> float:
+def _half_width(values: Tensor) -> float:
     """Half the width of Student's 95% interval of the mean."""
     count = len(values)
     return float(special.stdtrit(count - 1, 0.975) * values.std()) / math.sqrt(count) if count > 1 else 0
 
 
 @dataclass(frozen=True)
-class Shares:
-    """How often each image was right, with a row for each seed. A difference keeps what it was taken `against`."""
+class Outcomes:
+    """Per-image results, from which an accuracy or a difference between two accuracies is estimated.
 
-    right: Tensor
-    against: Tensor | None = None
+    Attributes:
+        correct: How often each image was classified correctly, with a row for each seed.
+        baseline: For a difference, the same for the system that is subtracted.
+    """
+
+    correct: Tensor
+    baseline: Tensor | None = None
 
     @classmethod
-    def of(cls, runs: Sequence[Sequence[float]]) -> "Shares":
+    def of(cls, runs: Sequence[Sequence[float]]) -> "Outcomes":
+        """Collect one list of per-image results for each seed."""
         return cls(torch.tensor(runs, dtype=torch.float64))
 
-    def first(self, images: int) -> "Shares":
-        return Shares(self.right[:, :images])
+    def first(self, images: int) -> "Outcomes":
+        """Keep only the first `images`."""
+        return Outcomes(self.correct[:, :images])
 
-    def __sub__(self, other: "Shares") -> "Shares":
-        """Paired by image, over the first images, which both have."""
-        count = min(self.right.shape[1], other.right.shape[1])
-        return Shares(self.right[:, :count], other.right[:, :count])
+    def __sub__(self, other: "Outcomes") -> "Outcomes":
+        """Pair two systems' results by image, over the first images, which both were measured on."""
+        count = min(self.correct.shape[1], other.correct.shape[1])
+        return Outcomes(self.correct[:, :count], other.correct[:, :count])
 
     @property
     def estimate(self) -> Estimate:
-        """The uncertainties from the choice of images and from the seeds are added as independent ones."""
-        values = self.right if self.against is None else self.right - self.against
+        """The mean and its interval, which treats the images and the seeds as independent sources of error."""
+        values = self.correct if self.baseline is None else self.correct - self.baseline
         mean, (seeds, images), p_value = float(values.mean()), values.shape, None
-        if self.against is None:
+        if self.baseline is None:
             low, high = statistics.interval(values.mean(0))
         else:
-            margin = max(_margin(values.mean(0)), 3 / images)  # even where no image differs, 3 in so many might
-            low, high = mean - margin, mean + margin
-            p_value = statistics.paired_test(self.against[0], self.right[0]) if seeds == 1 else None
-        spread, least = _margin(values.mean(1)), 0 if self.against is None else -1
+            width = max(_half_width(values.mean(0)), 3 / images)  # the rule of three, for when no image differs
+            low, high = mean - width, mean + width
+            p_value = statistics.paired_test(self.baseline[0], self.correct[0]) if seeds == 1 else None
+        spread, least = _half_width(values.mean(1)), 0 if self.baseline is None else -1
         low, high = mean - math.hypot(mean - low, spread), mean + math.hypot(high - mean, spread)
-        change = self.against is not None
-        return Estimate(
-            value=mean, low=max(low, least), high=min(high, 1), images=images, change=change, p_value=p_value
-        )
+        return Estimate(mean, max(low, least), min(high, 1), images, self.baseline is not None, p_value)
 
     def __str__(self) -> str:
         return str(self.estimate)

@@ -2,12 +2,13 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from unfooled.reporting import wording
-from unfooled.reporting.studies import Claim, Line, Plot, Study, Table
+from unfooled.reporting.studies import Claim, Line, Plot, Table
 from unfooled.studies.cache import Results, Step, StudyCache
-from unfooled.studies.estimates import Shares
+from unfooled.studies.estimates import Outcomes
 from unfooled.studies.scales import Scale
 from unfooled.studies.vote_steps import (
     ABLATED,
@@ -22,8 +23,20 @@ from unfooled.studies.vote_steps import (
     PLAIN,
     SMALLEST,
     SQUARED,
-    Bench,
+    VoteExperiments,
 )
+
+TITLE = "The kernel vote (Dean and Sarkar 2022)"
+INTRODUCTION = """\
+Nathaniel Dean and Dilip Sarkar, “A Perturbation Resistant Transformation and Classification System for Deep Neural
+Networks” (2022), proposes the kernel vote. It smooths an image with a median filter, makes a copy for each class, and
+moves each copy until its features resemble those of a training image of that class. If enough copies (the quorum) agree
+on another class, they overrule the network. The early-layer vote compares the features of layers 0 to 2 of a ResNet-18,
+and the deep-layer vote those of layers 1 to 5. “With d = 2” means a polynomial kernel of degree d = 2 and offset e = 1.
+
+The vote is put around one network with standard training, and one with adversarial training. In scenario A the
+attacker sees only the network, and in scenario B it knows the vote too. BIM, an iterated gradient attack, stays within
+a radius in L∞. DeepFool and Carlini-Wagner (CW) seek the smallest change in L2, and κ is the margin that CW demands."""
 
 COLUMNS = "clean", *SMALLEST, "BIM 4/255", MAIN
 TABLE_2 = {
@@ -38,221 +51,128 @@ TABLE_2 = {
     (ADVERSARIAL, DEEP, "B"): (84.6, 72.9, 77.8, 46.9, 66.4, 40.4),
     (ADVERSARIAL, SQUARED, "B"): (84.5, 62.5, 74.3, 47.1, 65.2, 39.6),
 }
+SYSTEMS = list(dict.fromkeys((kind, defence) for kind, defence, _ in TABLE_2))
+ABLATION_ROWS = {f"{k}, {d}": (k, d) for k in ABLATED for d in (NONE, ABLATED[k], *ABLATIONS)}
+
+
+def steps(cache: StudyCache, scale: Scale) -> list[Step]:
+    """Plan the measurements."""
+    return list(VoteExperiments(cache, scale).steps())
 
 
 @dataclass(frozen=True)
-class Findings:
+class Analysis:
+    """Turns the results of the steps into what the study's pages show."""
+
     scale: Scale
     results: Results
 
-    def __call__(self, kind: str, defence: str, column: str, scenario: str = "B") -> Shares:
-        own = self.results.get(f"{kind}, {defence}: {column}")
-        if own and scenario == "B":
-            return Shares.of([own["right"]])
-        return Shares.of([self.results[f"{kind}: scenario A"][f"{defence}: {column}"]])
+    def of(self, kind: str, defence: str, column: str, scenario: str = "B") -> Outcomes:
+        """Take one system's results under one attack. Where scenario B has no step of its own, it is the same as A."""
+        if scenario == "B" and (own := self.results.get(f"{kind}, {defence}: {column}")):
+            return Outcomes.of([own["correct"]])
+        return Outcomes.of([self.results[f"{kind}: scenario A"][f"{defence}: {column}"]])
 
-    def _alike(self, kind: str, defence: str, column: str) -> Shares:
-        """For the ablations: in scenario A, or audited on the images that all of them have."""
-        if column == AUDIT:
-            return self(kind, defence, AUDIT).first(self.scale.compared)
-        return self(kind, defence, column, "A")
+    def _ablation(self, row: str, column: str) -> Outcomes:
+        """Take results that all ablations have on the same images: those of scenario A, or the audit's first."""
+        system = ABLATION_ROWS[row]
+        return self.of(*system, AUDIT).first(self.scale.compared) if column == AUDIT else self.of(*system, column, "A")
 
-    def _between(self, text: str, first: str, second: str, paper: str, **more: float | bool) -> Claim:
-        protocol, audit = ((self(ADVERSARIAL, first, c) - self(ADVERSARIAL, second, c)).estimate for c in (MAIN, AUDIT))
-        measure = f"{first} less {second}, at 8/255 in scenario B"
-        return Claim(text=text, measure=measure, paper=paper, protocol=protocol, audit=audit, **more)  # type: ignore[arg-type]
+    def _between(self, text: str, first: str, second: str, paper: str, bound: float = 0, below: bool = False) -> Claim:
+        bim, audit = (self.of(ADVERSARIAL, first, name) - self.of(ADVERSARIAL, second, name) for name in (MAIN, AUDIT))
+        measure = f"At L∞ 8/255 in scenario B, the accuracy with “{first}” minus that with “{second}”"
+        return Claim(text, measure, paper, bim.estimate, audit.estimate, bound, below)
 
-    def claims(self) -> list[Claim]:
-        cost = self(ADVERSARIAL, DEEP, "clean") - self(ADVERSARIAL, NONE, "clean")
-        kappa = self(ADVERSARIAL, DEEP, "CW κ=5") - self(ADVERSARIAL, DEEP, "CW κ=0")
-        undone = self(PLAIN, EARLY, "DeepFool", "A") - self(PLAIN, NONE, "clean")
-        return [
-            self._between("The vote adds to adversarial training", DEEP, NONE, "+1.8"),
-            self._between("The gain needs the deep layers", DEEP, EARLY, "+2.0"),
-            self._between("d = 2 does not help", SQUARED, DEEP, "-0.8", bound=0.01, below=True),
-            Claim(
-                text="A larger κ weakens the defence",
-                measure="κ = 5 less κ = 0, in scenario B",
-                paper="-30.9",
-                protocol=kappa.estimate,
-                below=True,
-            ),
-            Claim(
-                text="The vote costs little clean accuracy",
-                measure=f"{DEEP} less {NONE}",
-                paper="-2.4",
-                protocol=cost.estimate,
-                bound=-0.05,
-            ),
-            Claim(
-                text="It undoes weak attacks on a plain network",
-                measure="DeepFool in scenario A, less clean and bare",
-                paper="-3.1",
-                protocol=undone.estimate,
-                bound=-0.1,
-            ),
-            Claim(
-                text="On a plain network it is bypassed",
-                measure="accuracy at 8/255 in scenario B",
-                paper="0.0",
-                protocol=self(PLAIN, EARLY, MAIN).estimate,
-                audit=self(PLAIN, EARLY, AUDIT).estimate,
-                bound=0.25,
-                below=True,
-            ),
-        ]
+    def claims(self) -> Iterator[Claim]:
+        """Test the paper's claims."""
+        yield self._between("The vote adds to the robustness of adversarial training.", DEEP, NONE, "+1.8")
+        yield self._between("After that training, deep layers vote better than early ones.", DEEP, EARLY, "+2.0")
+        yield self._between("A kernel of degree 2 does not improve that vote.", SQUARED, DEEP, "-0.8", 0.01, below=True)
+        text = "After adversarial training, the deep-layer vote does worse against CW with a larger κ."
+        change = self.of(ADVERSARIAL, DEEP, "CW κ=5") - self.of(ADVERSARIAL, DEEP, "CW κ=0")
+        yield Claim(text, "In scenario B, the accuracy at κ = 5 minus that at 0", "-30.9", change.estimate, below=True)
+        text = "After adversarial training, the deep-layer vote costs little clean accuracy."
+        change = self.of(ADVERSARIAL, DEEP, "clean") - self.of(ADVERSARIAL, NONE, "clean")
+        yield Claim(text, "The clean accuracy with the vote minus that without", "-2.4", change.estimate, bound=-0.05)
+        text = "After standard training, the early-layer vote undoes a weak attack that does not know of it."
+        measure = "The vote's accuracy under DeepFool in scenario A, minus the network's clean accuracy,"
+        change = self.of(PLAIN, EARLY, "DeepFool", "A") - self.of(PLAIN, NONE, "clean")
+        yield Claim(text, measure, "-3.1", change.estimate, bound=-0.1)
+        text = "After standard training, an attacker who knows of that vote defeats it."
+        bim, audit = (self.of(PLAIN, EARLY, name).estimate for name in (MAIN, AUDIT))
+        yield Claim(text, "The vote's accuracy at L∞ 8/255 in scenario B", "0.0", bim, audit, bound=0.25, below=True)
 
-    def _reach(self, columns: dict[str, list[float]], prefix: str = "") -> str:
-        pairs = zip(columns[f"{prefix}distance"], columns[f"{prefix}success"], strict=True)
+    def _distance(self, step: str, prefix: str = "") -> str:
+        pairs = zip(self.results[step][f"{prefix}distance"], self.results[step][f"{prefix}success"], strict=True)
         distances = [distance if success else math.inf for distance, success in pairs]
         median, failed = statistics.median(distances), distances.count(math.inf)
         return f"{f'{median:.3g}' if median < math.inf else 'none'}; failed on {failed} of {len(distances)}"
 
-    def tables(self) -> list[Table]:
-        table_2 = [
-            [
-                f"{kind}, {defence}, {scenario}",
-                *(
-                    f"{self(kind, defence, column, scenario)}; paper {figure}"
-                    for column, figure in zip(COLUMNS, figures, strict=True)
-                ),
-            ]
-            for (kind, defence, scenario), figures in TABLE_2.items()
-        ]
-        systems = list(dict.fromkeys((kind, defence) for kind, defence, _ in TABLE_2))
-        audits = [
-            [f"{kind}, {defence}", *(str(self(kind, defence, name)) for name in AUDITS)] for kind, defence in systems
-        ]
-        reach = [
-            [f"{kind}, {NONE}", *(self._reach(self.results[f"{kind}: scenario A"], f"{name} ") for name in SMALLEST)]
-            for kind in ABLATED
-        ]
-        reach += [
-            [f"{k}, {d}, B", *(self._reach(self.results[f"{k}, {d}: {name}"]) for name in SMALLEST)]
-            for k, d in systems
-            if d != NONE
-        ]
-        ablations = [
-            [
-                f"{kind}, {defence}",
-                *(str(self._alike(kind, defence, column)) for column in (*COLUMNS, AUDIT)),
-            ]
-            for kind in ABLATED
-            for defence in (NONE, ABLATED[kind], *ABLATIONS)
-        ]
-        boundary = [
-            [f"{k}, {d}", str(self(k, d, "Boundary")), self._reach(self.results[f"{k}, {d}: Boundary"])]
-            for k in ABLATED
-            for d in (NONE, ABLATED[k])
-        ]
-        trials = [
-            [
-                wording.settings(t["settings"]) or "the bare network",
-                wording.percent(t["clean"]),
-                wording.percent(t["robust"]),
-                "full" if t["final"] else "first",
-            ]
-            for t in self.results["validation"]["trials"]
-        ]
-        main = [[defence, *(str(self(ADVERSARIAL, defence, c)) for c in (MAIN, AUDIT))] for defence in (NONE, DEEP)]
+    def tables(self) -> Iterator[Table]:
+        """Tabulate the paper's experiments, the audits and the ablations."""
+        caption = f"This is the adversarially trained network in scenario B, on {self.scale.main:,} images. Under BIM, "
+        caption += "the paper reports 38.6 without the vote and 40.4 with it."
+        rows = [[d, *(str(self.of(ADVERSARIAL, d, name)) for name in (MAIN, AUDIT))] for d in (NONE, DEEP)]
+        yield Table("Does the vote add to adversarial training?", caption, ["Defence", MAIN, AUDIT], rows)
+
+        caption = "This repeats the paper's Table 2. The cells are not all measured on the same number of images."
+        rows = []
+        for (k, d, scenario), paper in TABLE_2.items():
+            cells = (f"{self.of(k, d, c, scenario)}; paper: {n}" for c, n in zip(COLUMNS, paper, strict=True))
+            rows.append([f"{k}, {d}, scenario {scenario}", *cells])
+        yield Table("Accuracy under the paper's attacks", caption, ["System", *COLUMNS], rows)
+
+        caption = "The audit always knows the defence. The first two radii are in L∞. The number of images varies."
+        rows = [[f"{k}, {d}", *(str(self.of(k, d, name)) for name in AUDITS)] for k, d in SYSTEMS]
+        yield Table("Accuracy under the audit", caption, ["System", *AUDITS], rows)
+
+        caption = "Each cell gives the median L2 distance, or “none” if the attack failed on at least half. "
+        caption += "Where an attack fails, the image is left unchanged, which raises the accuracy under that attack."
+        rows = [[f"{k}, {NONE}", *(self._distance(f"{k}: scenario A", f"{n} ") for n in SMALLEST)] for k in ABLATED]
+        votes = [f"{k}, {d}" for k, d in SYSTEMS if d != NONE]
+        rows += [[f"{vote}, scenario B", *(self._distance(f"{vote}: {name}") for name in SMALLEST)] for vote in votes]
+        yield Table("The smallest changes that the attacks found", caption, ["System", *SMALLEST], rows)
+
+        caption = "The paper's attacks are in scenario A. “Random copies” get noise in place of optimisation. "
+        caption += "With a quorum of 1, a single copy that disagrees overrules the network."
+        rows = [[row, *(str(self._ablation(row, column)) for column in (*COLUMNS, AUDIT))] for row in ABLATION_ROWS]
+        yield Table("Ablations: which parts of the vote matter?", caption, ["System", *COLUMNS, AUDIT], rows)
+
+        caption = "This attack sees only the predicted class. The paper gives no figure for it, so there is no verdict."
+        names = {f"{k}, {d}": (k, d) for k in ABLATED for d in (NONE, ABLATED[k])}
+        rows = [[name, str(self.of(*names[name], "Boundary")), self._distance(f"{name}: Boundary")] for name in names]
+        yield Table("The Boundary attack", caption, ["System", "Accuracy", "Median L2 distance"], rows)
+
+        caption = "In place of the paper's Table 1, uf.defend tried these settings after adversarial training. Each "
+        caption += "got a first, quick attack, and the best got the full one. Other tables use the paper's settings."
+        rows = []
+        for trial in self.results["validation"]["trials"]:
+            settings, attack = wording.settings(trial["settings"]), "full" if trial["final"] else "first"
+            rows.append([settings or NONE, wording.percent(trial["clean"]), wording.percent(trial["robust"]), attack])
+        yield Table("Settings on validation images", caption, ["Settings", "Clean", "At L∞ 8/255", "Attack"], rows)
+
+    def plots(self) -> Iterator[Plot]:
+        """Plot the ablations."""
+        columns = {"clean": "clean", "BIM at L∞ 8/255, scenario A": MAIN, "audited at L∞ 8/255": AUDIT}
+        points = {name: [self._ablation(row, c).estimate for row in ABLATION_ROWS] for name, c in columns.items()}
+        lines = [Line(name, [], points[name], colour=n) for n, name in enumerate(points)]
+        yield Plot("ablations", "The vote and its parts, around a ResNet-18", "", lines, tuple(ABLATION_ROWS))
+
+    def departures(self) -> list[str]:
+        """Describe the setting, and how it differs from the paper's."""
+        scale = self.scale
         return [
-            Table(
-                title="The main claim",
-                caption=f"The adversarial network in scenario B, on {self.scale.main:,} images. Paper: 38.6 and 40.4.",
-                header=["Vote", MAIN, AUDIT],
-                rows=main,
-            ),
-            Table(
-                title="Table 2",
-                caption="A network, a vote and a scenario. Early layers are 0 to 2, and deep ones 1 to 5; d = 2 has e "
-                "= 1. Rows differ in their number of images.",
-                header=["Row", *COLUMNS],
-                rows=table_2,
-            ),
-            Table(
-                title="The audit",
-                caption="The audit is its own attacker, so it has no scenario. Rows differ in their number of images.",
-                header=["System", *AUDITS],
-                rows=audits,
-            ),
-            Table(
-                title="Attacks with no radius",
-                caption="The median L2 distance. Where an attack fails, the image is shown unchanged, which raises the "
-                "accuracy in Table 2.",
-                header=["Attacked", *SMALLEST],
-                rows=reach,
-            ),
-            Table(
-                title="Ablations",
-                caption="In scenario A, and audited. With no quorum, one dissenting copy overrules the network.",
-                header=["System", *COLUMNS, AUDIT],
-                rows=ablations,
-            ),
-            Table(
-                title="The Boundary attack",
-                caption="The paper gives no figure, so there is no verdict.",
-                header=["System", "Accuracy", "Median L2 distance"],
-                rows=boundary,
-            ),
-            Table(
-                title="The validation study",
-                caption="uf.defend on the adversarial network, in place of Table 1. The other tables use the paper's "
-                "settings.",
-                header=["Settings", "Clean", "Robust at 8/255", "Attack"],
-                rows=trials,
-            ),
+            f"The data set is {scale.objects}. Validation images come from the training set, not from the test set.",
+            f"ResNet-18 has width {scale.width} (in the paper, 64). With AdamW, standard training takes "
+            f"{scale.epochs[0]} epochs, and adversarial training {scale.epochs[1]} epochs of free TRADES, which "
+            "uses each batch 5 times. In the paper, both take 100 epochs.",
+            f"The first claim is tested on {scale.main:,} images, scenario A on {scale.static:,}, the other votes at "
+            f"8/255 on {scale.compared:,}, and the remaining attacks on votes on {scale.adaptive:,} (in the paper, all "
+            f"on 1,000). Settings are compared on {scale.validation} validation images (in the paper, 400).",
+            f"Each copy is moved for {scale.transform_steps} steps, BIM takes {scale.attack_steps} steps, and CW "
+            f"{scale.rounds} rounds (in the paper, 10, 20 and 15). Boundary makes {scale.queries:,} queries.",
+            f"The audit's effort is {scale.effort}. The vote keeps 16 training images of each class to choose from.",
+            "The attacks are this library's, with Foolbox's settings.",
+            "Our DeepFool compares the classes only at its first step.",
+            "In scenario B, each step of an attack sees one random choice of the vote's training images.",
         ]
-
-    def plots(self) -> list[Plot]:
-        systems = [(kind, defence) for kind in ABLATED for defence in (NONE, ABLATED[kind], *ABLATIONS)]
-        columns = {"clean": "clean", "BIM 8/255, scenario A": MAIN, "audited at 8/255": AUDIT}
-        lines = [
-            Line(
-                name=name,
-                x=[],
-                y=[self._alike(*system, column).estimate for system in systems],
-                colour=n,
-            )
-            for n, (name, column) in enumerate(columns.items())
-        ]
-        return [
-            Plot(
-                name="ablations",
-                title="The vote and its parts, on a plain and an adversarially trained ResNet-18",
-                x_label="",
-                lines=lines,
-                rows=[", ".join(s) for s in systems],
-            )
-        ]
-
-
-def steps(shop: StudyCache, scale: Scale) -> list[Step]:
-    return Bench(shop, scale).steps()
-
-
-def report(shop: StudyCache, scale: Scale, results: Results) -> tuple[Study, dict[str, bytes]]:
-    found = Findings(scale, results)
-    departures = [
-        f"The data set is {scale.objects}, with validation images held out of the training set and not the test set.",
-        f"ResNet-18 has width {scale.width} (paper: 64). It trains with AdamW for {scale.epochs[0]} epochs plainly, "
-        f"and for {scale.epochs[1]} by free TRADES with 5 replays (paper: 100 each).",
-        f"The main claim has {scale.main:,} test images, scenario A {scale.static:,}, the other cells at 8/255 "
-        f"{scale.compared:,}, and the rest {scale.adaptive:,} (paper: 1,000). The validation study has "
-        f"{scale.validation} (paper: 400).",
-        f"A copy takes {scale.transform_steps} steps (paper: 10), BIM {scale.attack_steps} (20), Carlini-Wagner "
-        f"{scale.rounds} rounds (15), and Boundary {scale.queries:,} queries. The audit's effort is {scale.effort}.",
-        "The attacks are this library's, with Foolbox's settings. Its DeepFool compares the classes only at the first "
-        "step.",
-        "Scenario B takes one draw of samples for each step, and the vote keeps 16 samples of each class.",
-    ]
-    title = "The kernel vote (Dean and Sarkar 2022)"
-    study = Study(
-        name="kernel-vote",
-        title=title,
-        scale=scale.name,
-        departures=departures,
-        claims=found.claims(),
-        tables=found.tables(),
-        plots=found.plots(),
-    )
-    return study, {"figure-4": Bench(shop, scale).figure_4()}

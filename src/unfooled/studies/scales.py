@@ -1,42 +1,72 @@
 """The three sizes at which a study runs. They differ in nothing but these settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Scale:
+    """The sizes at which the studies run. For your own, call `dataclasses.replace` on one of `SCALES`.
+
+    Attributes:
+        name: The name that the pages show.
+        digits: The data set that is used where a paper uses MNIST.
+        objects: The data set that is used where a paper uses CIFAR-10.
+        effort: The effort of every audit.
+        trained_on: How many training images to use, or None for all.
+        seeds: In `bio`, how many networks of each kind are trained.
+        table1_steps: In `bio`, the training steps of the paper's CNNs, on the digits and on the objects.
+        attention_steps: In `bio`, the training steps of the attention network.
+        attacked: In `bio`, the number of test images for FGSM, brightening and rotation.
+        audited: In `bio`, the number of test images for the audit and for the signs of the gradient.
+        radii: In `bio`, the number of radii above 0 on each curve.
+        width: In `kernel-vote`, the number of channels in ResNet-18's first stage.
+        epochs: In `kernel-vote`, the epochs of ordinary and of adversarial training. The latter uses each batch
+            five times.
+        main: In `kernel-vote`, the number of test images for the main claim, that the vote adds to adversarial
+            training.
+        static: In `kernel-vote`, the number of test images for scenario A and for most systems without a vote.
+        adaptive: In `kernel-vote`, the number of test images for the Boundary attack and for the remaining attacks on
+            a vote.
+        validation: The number of validation images on which a vote's settings are chosen.
+        transform_steps: The number of optimisation steps for each of a vote's copies.
+        attack_steps: The steps of BIM and of one round of Carlini-Wagner. DeepFool gets 2.5 times as many.
+        rounds: The rounds of Carlini-Wagner's search for its constant.
+        queries: The queries of the Boundary attack.
+        combined_epochs: In `combined`, the epochs of the CNN. The attention network gets twice as many.
+        combined_width: In `combined`, the number of channels in the CNN's first stage.
+        combined_images: In `combined`, the number of test images.
+        compared: In `kernel-vote`, the number of test images at ε = 8/255 for the votes other than the main one.
+    """
+
     name: str
-    digits: str  # the data set that stands for MNIST
-    objects: str  # and for CIFAR-10
+    digits: str
+    objects: str
     effort: str
-    trained_on: int | None  # training images, if not all
-    # bio
+    trained_on: int | None
     seeds: int
-    table1_steps: tuple[int, int]  # on the digits, and on the objects
+    table1_steps: tuple[int, int]
     attention_steps: int
-    attacked: int  # test images for FGSM and the natural transformations
+    attacked: int
     audited: int
-    radii: int  # points of each curve, after 0
-    # kernel-vote
+    radii: int
     width: int
-    epochs: tuple[int, int]  # of the plain network, and of the adversarial one, whose batches are each replayed 5 times
-    main: int  # test images for the main claim
-    static: int  # for scenario A
-    adaptive: int  # for the other cells of scenario B, their audits, and Boundary
+    epochs: tuple[int, int]
+    main: int
+    static: int
+    adaptive: int
     validation: int
     transform_steps: int
-    attack_steps: int  # of BIM and of a round of Carlini-Wagner; DeepFool gets 2.5 times as many
-    rounds: int  # of Carlini-Wagner
-    queries: int  # of Boundary
-    # combined
+    attack_steps: int
+    rounds: int
+    queries: int
     combined_epochs: int
     combined_width: int
     combined_images: int
-    compared: int = 100  # kernel-vote: test images at 8/255 for the votes that the main one is compared with
+    compared: int = 100
 
     @property
     def fixed_settings(self) -> dict[str, int]:
-        """Those of the vote's that validation may not change: a scale that cuts the paper's 10 steps keeps its own."""
+        """The vote's settings that validation may not change: its steps, if this scale does not use the paper's 10."""
         return {} if self.transform_steps == 10 else {"steps": self.transform_steps}
 
 
@@ -93,12 +123,9 @@ LAPTOP = Scale(
     combined_width=16,
     combined_images=200,
 )
-PAPER = Scale(
-    "paper",
-    digits="mnist",
-    objects="cifar10",
-    effort="standard",
-    trained_on=None,
+PAPER = replace(
+    LAPTOP,
+    name="paper",
     seeds=5,
     table1_steps=(20_000, 60_000),
     attention_steps=100_000,
@@ -107,13 +134,9 @@ PAPER = Scale(
     radii=10,
     width=64,
     epochs=(100, 100),
-    main=1_000,
     static=1_000,
     adaptive=1_000,
     validation=400,
-    transform_steps=10,
-    attack_steps=20,
-    rounds=15,
     queries=5_000,
     combined_epochs=60,
     combined_width=32,

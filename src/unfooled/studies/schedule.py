@@ -1,14 +1,15 @@
-"""Doing what is left of a study, in one process or in several, and saying how long that will take."""
+"""Running what is left of a study, in one process or in several, and saying how long that will take."""
 
 import multiprocessing
 import os
 import signal
 import threading
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import torch
 
@@ -17,7 +18,7 @@ from unfooled.studies.cache import Network, Results, Step, StudyCache, read_colu
 
 @dataclass(frozen=True)
 class Task:
-    """It makes the file `makes`, once those that it `needs` are there. `seconds` is a rough guess."""
+    """A piece of work that writes the file `makes`, once the files that it `needs` exist. `seconds` is an estimate."""
 
     title: str
     makes: str
@@ -27,68 +28,66 @@ class Task:
     alone: bool = False
 
 
-class _Paces(dict[str, float]):
-    """Seconds for one image's gradient pass, timed once for each kind of network."""
+def _seconds_per_pass(cache: StudyCache, network: Network, timed: dict[str, float]) -> float:
+    """Time one image's gradient pass. `timed` remembers the answer for each kind of network."""
+    if (key := repr((network.model, network.data, network.sizes))) not in timed:
+        net, x = cache.untrained(network), cache.data(network.data).test[:64].to(cache.device).images
 
-    def of(self, shop: StudyCache, network: Network) -> float:
-        if (key := repr((network.model, network.data, network.sizes))) not in self:
-            net, some = shop.untrained(network), shop.data(network.data).test[:64].to(shop.device)
-            times = []
-            for _ in range(3):
-                began = time.perf_counter()
-                net(some.images).sum().backward()
-                float(next(net.parameters()).detach().sum())  # waits for a GPU
-                times.append(time.perf_counter() - began)
-            self[key] = min(times) / len(some) / 2  # attacks skip the weights' gradients, and training has bfloat16
-        return self[key]
+        def one_pass() -> None:
+            net(x).sum().backward()
+            float(next(net.parameters()).detach().sum())  # waits for a GPU
+
+        # Halved, because attacks skip the weights' gradients and training uses bfloat16.
+        timed[key] = min(timeit.repeat(one_pass, number=1, repeat=3)) / len(x) / 2
+    return timed[key]
 
 
-def _training_passes(shop: StudyCache, network: Network) -> float:
-    recipe, images = network.recipe, len(shop.data(network.data).train[: network.trained_on])
+def _training_passes(cache: StudyCache, network: Network) -> float:
+    recipe, images = network.recipe, len(cache.data(network.data).train[: network.trained_on])
     return 2 * network.cost * (recipe.get("steps", 0) * recipe.get("batch_size", 128) or recipe["epochs"] * images)
 
 
-def tasks_left(shop: StudyCache, steps: Sequence[Step], *, progress: bool = False) -> list[Task]:
-    """In an order in which one process can do them. With `progress`, training shows its bar."""
-    tasks, paces = dict[str, Task](), _Paces()
+def tasks_left(cache: StudyCache, steps: Sequence[Step], *, progress: bool = False) -> list[Task]:
+    """List the unfinished tasks in an order that one process can follow. With `progress`, training shows a bar."""
+    tasks, pace = dict[str, Task](), partial(_seconds_per_pass, cache, timed={})
     for step in steps:
-        needs = frozenset(n.file for n in step.networks) | {p.name for s in step.after for p in shop.parts(s)}
-        for path, part in shop.parts(step).items():
+        needs = frozenset(n.file for n in step.networks) | {p.name for s in step.after for p in cache.shards(s)}
+        for path, shard in cache.shards(step).items():
             if path.exists():
-                read_columns(path)  # a damaged one is refused now, and not after hours of other steps
+                read_columns(path)  # a damaged file is refused now, and not after hours of other steps
                 continue
             for network in step.networks:
-                if not shop.is_trained(network):
-                    seconds = _training_passes(shop, network) * paces.of(shop, network)
-                    train = partial(shop.train, network, progress=progress)
+                if not cache.is_trained(network):
+                    seconds = _training_passes(cache, network) * pace(network)
+                    train = partial(cache.train, network, progress=progress)
                     tasks[network.file] = Task(f"Training {network.file}", network.file, train, seconds)
-            title = step.name if len(part) == step.images else f"{step.name}, images {part.start + 1} to {part.stop}"
-            seconds = len(part) * step.passes * paces.of(shop, step.networks[0])
-            tasks[path.name] = Task(title, path.name, partial(shop.measure, step, path), seconds, needs, step.alone)
+            title = step.name if len(shard) == step.images else f"{step.name}, images {shard.start + 1} to {shard.stop}"
+            seconds = len(shard) * step.passes * pace(step.networks[0])
+            tasks[path.name] = Task(title, path.name, partial(cache.measure, step, path), seconds, needs, step.alone)
     return list(tasks.values())
 
 
-def finish(shop: StudyCache, steps: Sequence[Step], workers: int, say: Callable[[str], None]) -> Results:
-    """Do the steps that are not done, and return the results of all."""
-    tasks = tasks_left(shop, steps, progress=workers == 1)
+def run_steps(cache: StudyCache, steps: Sequence[Step], workers: int, say: Callable[[str], None]) -> Results:
+    """Run the unfinished steps in `workers` processes, tell `say` of each, and return the results of all steps."""
+    tasks = tasks_left(cache, steps, progress=workers == 1)
     minutes = max(1, round(sum(task.seconds for task in tasks) / 60))
     say(f"This should take about {minutes:,} minute(s){' with one worker' * (workers > 1)}.")
-    numbers = iter(range(1, len(tasks) + 1))
+    numbers = count(1)
 
     def announce(task: Task) -> None:
         say(f"{next(numbers)} of {len(tasks)}: {task.title}")
 
     if workers > 1:
-        _share([task for task in tasks if not task.alone], workers, announce)
+        _run_in_workers([task for task in tasks if not task.alone], workers, announce)
     for task in tasks:
         if workers == 1 or task.alone:
             announce(task)
             task.do()
-    return {step.name: shop.result(step) for step in steps}
+    return {step.name: cache.result(step) for step in steps}
 
 
-def _share(tasks: list[Task], workers: int, announce: Callable[[Task], None]) -> None:
-    """Those that others wait for go first, and then the longest, so that the workers finish together."""
+def _run_in_workers(tasks: list[Task], workers: int, announce: Callable[[Task], None]) -> None:
+    """Run tasks in parallel. Those that others need go first, then the longest, so that the workers finish together."""
     unmade, wanted = {task.makes for task in tasks}, {name for task in tasks for name in task.needs}
     waiting = sorted(tasks, key=lambda task: (task.makes not in wanted, -task.seconds))
     running: dict[Future[None], Task] = {}
@@ -105,7 +104,7 @@ def _share(tasks: list[Task], workers: int, announce: Callable[[Task], None]) ->
 
 
 def _start_worker(threads: int) -> None:
-    """A worker ends at once on Ctrl-C, and when its parent is killed: it must not write beside a resumed run."""
+    """Make a worker end at once on Ctrl-C or when its parent is killed, so that it can't write into a resumed run."""
 
     def follow_parent() -> None:
         if parent := multiprocessing.parent_process():
