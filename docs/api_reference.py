@@ -35,12 +35,12 @@ def signature_of(value):
 
 
 def members(kind):
-    """A class's own public methods and properties. An override that lists no parameters is described in the base class."""
+    """A class's own public methods and properties. An override with no list of parameters is left out."""
     for name, member in vars(kind).items():
         member = getattr(kind, name) if isinstance(member, classmethod | staticmethod) else member
         shown = inspect.isroutine(member) or isinstance(member, property | cached_property)
         overrides = any(hasattr(base, name) for base in kind.__bases__)
-        private = name.startswith("_") and name != "__call__"
+        private = name.startswith(("_", "model_post_init")) and name != "__call__"
         if shown and not private and (not overrides or re.search(r"(Args|Returns):", member.__doc__ or "")):
             yield name, member
 

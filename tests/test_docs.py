@@ -52,7 +52,8 @@ def test_the_algorithm_page_has_the_schedule_and_every_stage_of_a_report():
     page, net = (ROOT / "docs/algorithm.md").read_text("utf-8"), small_cnn()
     assert all(table in page for table in schedule_tables.tables()), "run python docs/schedule_tables.py"
     for stage in uf.audit(net, *labelled(net, 100), uf.Linf(0.01)).stages:
-        assert f"`{stage.name}`" in page or f"`{stage.name.removeprefix('self-check: ')}`" in page
+        name = stage.name.partition(", through")[0]
+        assert f"`{name}`" in page or f"`{name.removeprefix('self-check: ')}`" in page
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda path: path.name)
@@ -63,7 +64,8 @@ def test_the_page_on_extending_shows_the_example_files(example):
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "", page.read_text("utf-8"))):
-        assert (target := page.parent / path if path else page).exists()
+        target = page.parent / path if path else page
+        assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

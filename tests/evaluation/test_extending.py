@@ -18,8 +18,8 @@ from unfooled.runtime.view import View
 
 
 def test_a_threat_of_ones_own_gets_its_known_optimum_and_a_report_that_opens(tmp_path):
-    case, threat = Linear(clipped=-0.3), ChannelShift(0.2)
-    corners = torch.tensor([*itertools.product((-0.2, 0.2), repeat=3)]).to(case.x).view(8, 1, 3, 1, 1)
+    case, threat = Linear(clipped=-0.3), ChannelShift(0.04)
+    corners = torch.tensor([*itertools.product((-0.04, 0.04), repeat=3)]).to(case.x).view(8, 1, 3, 1, 1)
     robust = torch.stack([uf.predict(case.model, x).argmax(1) == case.y for x in case.x + corners]).all(0)
     assert 0 < robust.sum() < 40
     report = uf.audit(case.model, case.x, case.y, threat, out=tmp_path)
@@ -28,7 +28,7 @@ def test_a_threat_of_ones_own_gets_its_known_optimum_and_a_report_that_opens(tmp
     assert (report.examples - case.x).std((2, 3)).max() < 1e-6
     for attack in uf.attacks.PGD(), uf.attacks.APGD(), uf.attacks.FGSM():
         assert torch.equal(attack(case.model, case.x, case.y, threat).success, ~robust)
-    assert "channelshift 0.2" in uf.reporting.audit_page(uf.Report.load(tmp_path))
+    assert "channelshift 0.04" in uf.reporting.audit_page(uf.Report.load(tmp_path))
 
 
 def test_a_stage_of_ones_own_breaks_what_no_gradient_shows_and_is_part_of_the_run(tmp_path):

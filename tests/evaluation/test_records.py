@@ -43,7 +43,7 @@ def test_anothers_files_are_neither_read_nor_replaced(tmp_path):
 def test_an_interrupted_audit_resumes_to_the_same_result(tmp_path, monkeypatch):
     net = small_cnn()
     x, y = labelled(net, 2100)
-    net, saved, save = net.cpu(), [], Store.save
+    net, saved, save = net.cpu(), [], Store.save_shard
     unbroken = uf.audit(net, x, y, THREAT, effort="quick")
 
     def interrupt(self, number, outcome):

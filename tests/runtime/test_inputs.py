@@ -5,6 +5,7 @@ from helpers import Lambda, labelled, small_cnn, snapshot
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import unfooled as uf
+from unfooled.runtime.inputs import gathered
 
 THREAT = uf.Linf(0.01)
 ENTRIES = {
@@ -126,7 +127,7 @@ def test_targets_that_are_the_labels_are_refused():
 def test_a_proposal_that_is_no_image_is_never_a_success(threat, value):
     class Faulty(uf.attacks.Attack):
         def run(self, job):
-            job.judge.offer(job.judge.everyone, job.judge.images + value)
+            job.judge.offer(job.judge.indices, job.judge.images + value)
 
     net = small_cnn()
     result = Faulty()(net, *labelled(net), threat)
@@ -185,7 +186,7 @@ def test_a_large_dataset_stays_on_disk_and_gives_the_same_results(monkeypatch, t
         return type(data.train.pixels), [attacked.examples, net.state_dict(), vote.samples, chosen.robust]
 
     in_memory, expected = results()
-    monkeypatch.setitem(uf.inputs.gathered.__kwdefaults__, "in_memory", 1000)
+    monkeypatch.setitem(gathered.__kwdefaults__, "in_memory", 1000)
     on_disk, found = results()
     assert (in_memory, on_disk) == (torch.Tensor, uf.storage.Selection)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)

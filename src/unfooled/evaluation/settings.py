@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from unfooled.errors import InputError, choose, require_size
 from unfooled.evaluation.schedule import EFFORTS, Schedule
 from unfooled.evaluation.state import Stage
-from unfooled.models.digests import _code_in
+from unfooled.models.digests import code_in
 from unfooled.runtime.records import digest
 from unfooled.threats import Threat
 from unfooled.threats.base import require_threat
@@ -49,7 +49,7 @@ class AuditSettings:
 
 def _described(value: object) -> str:
     """An object's settings and, if its class is a user's own, the code."""
-    return repr((type(value).__qualname__, vars(value), *_code_in(type(value), set())))
+    return repr((type(value).__qualname__, vars(value), *code_in(type(value), set())))
 
 
 def ordered_threats(given: object) -> list[Threat]:

@@ -31,11 +31,11 @@ def code_digest(model: nn.Module) -> str:
         parts.append(repr((name, type(module).__qualname__, settings)))
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         for value in type(module), *vars(module).values(), *hooks:
-            parts += _code_in(value, seen)
+            parts += code_in(value, seen)
     return digest([], "\n".join(parts))
 
 
-def _code_in(value: Any, seen: set[int]) -> Iterator[str]:
+def code_in(value: Any, seen: set[int]) -> Iterator[str]:
     """The code of a function or a class, and of those that it refers to."""
     if isinstance(value, MethodType | staticmethod | classmethod):
         value = value.__func__
@@ -56,4 +56,4 @@ def _code_in(value: Any, seen: set[int]) -> Iterator[str]:
             yield repr((code.co_code, code.co_names, constants))
         referred = referred_to(value)
     for each in referred:
-        yield from _code_in(each, seen)
+        yield from code_in(each, seen)

@@ -75,6 +75,7 @@ def _margin(scores: Tensor, classes: Tensor, targets: Tensor) -> Tensor:
 def _changes(real: View, view: View, paths: Paths, step: float, seeds: range, generator: torch.Generator) -> Tensor:
     """Measured and predicted changes of the margin, by repeat, direction and path."""
     count = len(paths.origin)
+    points = 2 if seeds.start < 2 * len(seeds) else 8  # if two rounds have not decided, the surrogate may be steep
     x = torch.cat([paths.at(uniform_noise(paths.origin[:, 0, 0, 0], generator).abs()) for _ in range(2)])
     classes, direction = paths.classes.repeat(2), step * uniform_noise(x, generator).sign()
     targets = losses.others(real.scores(x), classes).argmax(1)
@@ -84,10 +85,10 @@ def _changes(real: View, view: View, paths: Paths, step: float, seeds: range, ge
         behind, ahead = (centre - direction).clamp_(0, 1), (centre + direction).clamp_(0, 1)
         margins = [_margin(seeded_scores(real, end, seed), classes, targets) for end in (ahead, behind)]
         # Gradients at random points between the two predict the change without bias, however the model bends.
-        share, gradient = uniform_noise(x[:, :1, :1, :1], generator).abs() / 2, torch.zeros_like(x)
-        for between in torch.lerp(behind, ahead, share), torch.lerp(behind, ahead, share + 0.5):
+        share, gradient = uniform_noise(x[:, :1, :1, :1], generator).abs(), torch.zeros_like(x)
+        for between in (torch.lerp(behind, ahead, (share + n) / points) for n in range(points)):
             with seeded(seed, x.device):
-                gradient += view.gradient(between, _margin, classes, targets)[1] / 2
+                gradient += view.gradient(between, _margin, classes, targets)[1] / points
         predicted = (gradient.nan_to_num(0, 0, 0) * (ahead - behind)).flatten(1).sum(1)
         repeats.append(torch.stack([margins[0] - margins[1], predicted]).nan_to_num(0, 0, 0))
     return torch.stack(repeats, 1).view(2, len(seeds), 2, count).cpu().double()
