@@ -22,7 +22,7 @@ from torch import nn
 import unfooled as uf
 from unfooled.attacks.targeted import Settings
 from unfooled.evaluation import schedule
-from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, check
+from unfooled.evaluation.diagnostics.checks import CHECKS, IF_FAILED, IF_PASSED, Remedy, check
 from unfooled.evaluation.diagnostics.fidelity import gradient_cosine
 from unfooled.evaluation.diagnostics.findings import findings_from
 from unfooled.evaluation.diagnostics.paths import Paths
@@ -208,6 +208,10 @@ def test_more_breakable_survivors_than_are_ruled_out_would_have_shown_in_the_sam
     sampled = math.ceil(share * survivors)
     missed = most_missed([SelfCheckResult(survivors=survivors, sampled=sampled)])
     assert missed == survivors or stats.hypergeom.pmf(0, survivors, missed + 1, sampled) <= 0.05
+
+
+def test_every_check_has_a_message_for_both_outcomes():
+    assert list(CHECKS) == list(IF_PASSED) == list(IF_FAILED)
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if name not in ("fidelity", "same-boundary")])
