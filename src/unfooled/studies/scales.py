@@ -1,6 +1,7 @@
 """The three sizes at which a study runs. They differ in nothing but these settings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -70,77 +71,32 @@ class Scale:
         return {} if self.transform_steps == 10 else {"steps": self.transform_steps}
 
 
-SMOKE = Scale(
-    "smoke",
-    digits="mnist-5k",
-    objects="mnist-5k",
-    effort="quick",
-    trained_on=2000,
-    seeds=2,
-    table1_steps=(16, 16),
-    attention_steps=60,
-    attacked=30,
-    audited=4,
-    radii=2,
-    width=4,
-    epochs=(4, 1),
-    main=4,
-    static=4,
-    adaptive=2,
-    validation=2,
-    transform_steps=1,
-    attack_steps=2,
-    rounds=1,
-    queries=4,
-    combined_epochs=4,
-    combined_width=8,
-    combined_images=4,
-    compared=2,
-)
-LAPTOP = Scale(
-    "laptop",
-    digits="mnist",
-    objects="cifar10",
-    effort="standard",
-    trained_on=None,
-    seeds=3,
-    table1_steps=(5_000, 15_000),
-    attention_steps=25_000,
-    attacked=2_000,
-    audited=300,
-    radii=5,
-    width=16,
-    epochs=(20, 5),
-    main=1_000,
-    static=200,
-    adaptive=16,
-    validation=50,
-    transform_steps=10,
-    attack_steps=20,
-    rounds=15,
-    queries=500,
-    combined_epochs=10,
-    combined_width=16,
-    combined_images=200,
-)
-PAPER = replace(
-    LAPTOP,
-    name="paper",
-    seeds=5,
-    table1_steps=(20_000, 60_000),
-    attention_steps=100_000,
-    attacked=10_000,
-    audited=1_000,
-    radii=10,
-    width=64,
-    epochs=(100, 100),
-    static=1_000,
-    adaptive=1_000,
-    validation=400,
-    queries=5_000,
-    combined_epochs=60,
-    combined_width=32,
-    combined_images=1_000,
-    compared=1_000,
-)
+_TABLE: dict[str, tuple[Any, Any, Any]] = {  # a row for each setting, and a column for each scale
+    "name": ("smoke", "laptop", "paper"),
+    "digits": ("mnist-5k", "mnist", "mnist"),
+    "objects": ("mnist-5k", "cifar10", "cifar10"),
+    "effort": ("quick", "standard", "standard"),
+    "trained_on": (2_000, None, None),
+    "seeds": (2, 3, 5),
+    "table1_steps": ((16, 16), (5_000, 15_000), (20_000, 60_000)),
+    "attention_steps": (60, 25_000, 100_000),
+    "attacked": (30, 2_000, 10_000),
+    "audited": (4, 300, 1_000),
+    "radii": (2, 5, 10),
+    "width": (4, 16, 64),
+    "epochs": ((4, 1), (20, 5), (100, 100)),
+    "main": (4, 1_000, 1_000),
+    "static": (4, 200, 1_000),
+    "adaptive": (2, 16, 1_000),
+    "validation": (2, 50, 400),
+    "transform_steps": (1, 10, 10),
+    "attack_steps": (2, 20, 20),
+    "rounds": (1, 15, 15),
+    "queries": (4, 500, 5_000),
+    "combined_epochs": (4, 10, 60),
+    "combined_width": (8, 16, 32),
+    "combined_images": (4, 200, 1_000),
+    "compared": (2, 100, 1_000),
+}
+SMOKE, LAPTOP, PAPER = (Scale(**{name: row[column] for name, row in _TABLE.items()}) for column in range(3))
 SCALES = {scale.name: scale for scale in (SMOKE, LAPTOP, PAPER)}
