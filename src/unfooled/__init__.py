@@ -15,30 +15,9 @@ if TYPE_CHECKING:
     from unfooled.training import train
 
 __version__ = "0.4.0"
-__all__ = [
-    "L1",
-    "L2",
-    "InputError",
-    "Linf",
-    "Report",
-    "Threat",
-    "attacks",
-    "audit",
-    "compare",
-    "data",
-    "defend",
-    "defenses",
-    "evaluation",
-    "feedback",
-    "load",
-    "models",
-    "open_model",
-    "predict",
-    "reporting",
-    "save",
-    "train",
-    "training",
-]
+__all__ = ["audit", "compare", "defend", "load", "open_model", "predict", "save", "train"]
+__all__ += ["L1", "L2", "InputError", "Linf", "Report", "Threat"]
+__all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "reporting", "training"]
 
 # Names load on first use: importing PyTorch takes over a second, and `unfooled --help` does not need it.
 _HOMES = {

@@ -6,18 +6,5 @@ from unfooled.data.classes import read_classes
 from unfooled.data.own import Pictures, classes_in, read, read_files, read_images, read_splits, relabelled
 from unfooled.data.splits import Data, Split
 
-__all__ = [
-    "NAMES",
-    "Augmentation",
-    "Data",
-    "Pictures",
-    "Split",
-    "classes_in",
-    "load",
-    "read",
-    "read_classes",
-    "read_files",
-    "read_images",
-    "read_splits",
-    "relabelled",
-]
+__all__ = ["NAMES", "Augmentation", "Data", "Split", "load"]
+__all__ += ["Pictures", "classes_in", "read", "read_classes", "read_files", "read_images", "read_splits", "relabelled"]

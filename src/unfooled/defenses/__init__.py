@@ -10,15 +10,5 @@ DEFENSES: dict[str, type[Wrapper]] = {
     kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)
 }
 
-__all__ = [
-    "DEFENSES",
-    "JPEG",
-    "BitDepth",
-    "Draws",
-    "Explanation",
-    "KernelVote",
-    "MedianFilter",
-    "RandomResize",
-    "median",
-    "stages",
-]
+__all__ = ["Draws", "Explanation", "KernelVote", "stages"]
+__all__ += ["DEFENSES", "JPEG", "BitDepth", "MedianFilter", "RandomResize", "median"]

@@ -5,16 +5,6 @@ from unfooled.evaluation.comparison import Comparison, Difference, compare
 from unfooled.evaluation.report import Check, Finding, Point, Report, StageRecord
 from unfooled.evaluation.state import AuditState, Stage
 
-__all__ = [
-    "AuditState",
-    "Check",
-    "Comparison",
-    "Difference",
-    "Finding",
-    "Point",
-    "Report",
-    "Stage",
-    "StageRecord",
-    "audit",
-    "compare",
-]
+__all__ = ["Check", "Finding", "Point", "Report", "StageRecord", "audit"]
+__all__ += ["Comparison", "Difference", "compare"]
+__all__ += ["AuditState", "Stage"]

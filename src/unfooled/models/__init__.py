@@ -7,16 +7,5 @@ from unfooled.models.convolutional import CNN, Table1CIFAR, Table1MNIST
 from unfooled.models.resnet import ResNet18
 from unfooled.models.wrappers import Prepared, Wrapper
 
-__all__ = [
-    "ARCHITECTURES",
-    "CNN",
-    "Architecture",
-    "Normalize",
-    "Prepared",
-    "RecurrentAttention",
-    "ResNet18",
-    "Table1CIFAR",
-    "Table1MNIST",
-    "Wrapper",
-    "build",
-]
+__all__ = ["ARCHITECTURES", "CNN", "RecurrentAttention", "ResNet18", "Table1CIFAR", "Table1MNIST", "build"]
+__all__ += ["Architecture", "Normalize", "Prepared", "Wrapper"]

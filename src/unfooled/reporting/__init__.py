@@ -8,18 +8,6 @@ from unfooled.reporting.pages import attack_page, audit_page, comparison_page, r
 from unfooled.reporting.tables import attack_table, audit_table, comparison_table, table
 from unfooled.reporting.votes import vote_picture
 
-__all__ = [
-    "alignment_plot",
-    "attack_page",
-    "attack_table",
-    "audit_page",
-    "audit_table",
-    "comparison_page",
-    "comparison_table",
-    "glimpse_paths",
-    "image_grid",
-    "render",
-    "table",
-    "vote_picture",
-    "wording",
-]
+__all__ = ["attack_page", "audit_page", "comparison_page", "render"]
+__all__ += ["attack_table", "audit_table", "comparison_table", "table", "wording"]
+__all__ += ["alignment_plot", "glimpse_paths", "image_grid", "vote_picture"]

@@ -6,23 +6,7 @@ from unfooled.training.loop import train
 from unfooled.training.objectives import CrossEntropy, Objective, Reinforce
 from unfooled.training.recipes import Recipe, default_recipe, paper_recipe
 
-__all__ = [
-    "NFGSM",
-    "OBJECTIVES",
-    "TRADES",
-    "Adversarial",
-    "CollapseWarning",
-    "CrossEntropy",
-    "Epoch",
-    "FreeTRADES",
-    "FreeTraining",
-    "History",
-    "Objective",
-    "PGDTraining",
-    "Recipe",
-    "Reinforce",
-    "accuracy",
-    "default_recipe",
-    "paper_recipe",
-    "train",
-]
+__all__ = ["Recipe", "default_recipe", "paper_recipe", "train"]
+__all__ += ["CrossEntropy", "Objective", "Reinforce"]
+__all__ += ["NFGSM", "OBJECTIVES", "TRADES", "Adversarial", "FreeTRADES", "FreeTraining", "PGDTraining"]
+__all__ += ["CollapseWarning", "Epoch", "History", "accuracy"]
