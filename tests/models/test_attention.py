@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import unfooled as uf
 from unfooled.data.cluttered_mnist import scatter
 from unfooled.models import RecurrentAttention
-from unfooled.models.retina import Retina
+from unfooled.models.attention import Retina
 from unfooled.training import Reinforce
 
 

@@ -3,8 +3,7 @@
 from unfooled.models.attention import RecurrentAttention
 from unfooled.models.base import Architecture, Normalize
 from unfooled.models.catalogue import ARCHITECTURES, build
-from unfooled.models.convolutional import CNN, Table1CIFAR, Table1MNIST
-from unfooled.models.resnet import ResNet18
+from unfooled.models.convolutional import CNN, ResNet18, Table1CIFAR, Table1MNIST
 from unfooled.models.wrappers import Prepared, Wrapper
 
 __all__ = ["ARCHITECTURES", "CNN", "RecurrentAttention", "ResNet18", "Table1CIFAR", "Table1MNIST", "build"]

@@ -8,8 +8,7 @@ import torch
 from unfooled.errors import InputError, choose
 from unfooled.models.attention import RecurrentAttention
 from unfooled.models.base import Architecture
-from unfooled.models.convolutional import CNN, Table1CIFAR, Table1MNIST
-from unfooled.models.resnet import ResNet18
+from unfooled.models.convolutional import CNN, ResNet18, Table1CIFAR, Table1MNIST
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 
 ARCHITECTURES: dict[str, type[Architecture]] = {

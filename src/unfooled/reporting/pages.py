@@ -15,7 +15,7 @@ from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.statistics import accuracy
 from unfooled.models import RecurrentAttention
 from unfooled.reporting import gallery, wording
-from unfooled.reporting.glimpses import glimpse_paths
+from unfooled.reporting.illustrations import glimpse_paths
 from unfooled.runtime.storage import Pixels
 from unfooled.threats import Threat
 

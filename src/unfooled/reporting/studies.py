@@ -216,7 +216,7 @@ class Study(Versioned):
             folder: The folder to write to.
             pictures: Finished PNG files to show after the plots, by their names without the suffix.
         """
-        from unfooled.reporting.study_plots import draw  # Matplotlib is slow to import
+        from unfooled.reporting.plots import draw  # Matplotlib is slow to import
 
         plots, titles = {plot.name: draw(plot) for plot in self.plots}, {plot.name: plot.title for plot in self.plots}
         summary = (
