@@ -1,8 +1,7 @@
 """Defences. Each is a plain module around a network, with `attack_views()` that say how to attack it."""
 
-from unfooled.defenses.baselines import JPEG, BitDepth, MedianFilter, RandomResize
+from unfooled.defenses.baselines import JPEG, BitDepth, MedianFilter, RandomResize, median
 from unfooled.defenses.kernels import stages
-from unfooled.defenses.median import median
 from unfooled.defenses.vote import Draws, Explanation, KernelVote
 from unfooled.models import Wrapper
 

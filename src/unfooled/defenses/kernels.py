@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from unfooled.defenses.median import median
+from unfooled.defenses.baselines import median
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.runtime.cuda_graphs import CudaGraph
 from unfooled.runtime.devices import place

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from unfooled.data.splits import spaced
 from unfooled.defenses import counting
+from unfooled.defenses.baselines import median
 from unfooled.defenses.kernels import Matcher, Matrices, Transformation, choose_samples, layer_names, stages
-from unfooled.defenses.median import median
 from unfooled.errors import InputError, require_count
 from unfooled.models import Wrapper
 from unfooled.runtime.devices import place

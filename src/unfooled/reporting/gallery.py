@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unfooled.evaluation import Report
 from unfooled.reporting.figures import magnification
-from unfooled.reporting.wording import class_name
+from unfooled.reporting.wording import Names, class_name
 from unfooled.runtime.storage import Pixels, as_floats
 
 
@@ -26,22 +26,17 @@ class Item:
 
 
 def items(
-    images: Pixels,
-    examples: Pixels,
-    classes: Sequence[Tensor],
-    fooled: Tensor,
-    class_names: Sequence[str] | None,
-    files: Sequence[str] | None,
-    count: int,
+    images: Pixels, examples: Pixels, classes: Sequence[Tensor], fooled: Tensor, names: Names, files: Names, count: int
 ) -> list[Item]:
     """Choose `count` images to show. Those that the model got right and that were then attacked successfully go first.
 
-    `classes` holds the labels, the predictions before the attack, and the predictions after it.
+    `classes` holds the labels, the predictions before the attack, and the predictions after it. `names` are the
+    classes' names, and `files` those of the images.
     """
     correct, shown = classes[0] == classes[1], []
     for n in (2 * correct + fooled).argsort(descending=True, stable=True)[:count].tolist():
         clean, example = (as_floats(rows[n : n + 1]).cpu()[0] for rows in (images, examples))
-        label, before, after = (class_name(class_names, int(column[n])) for column in classes)
+        label, before, after = (class_name(names, int(column[n])) for column in classes)
         name, factor = files[n] if files else f"Image {n}", magnification(example - clean)
         shown.append(Item(name, label, before, after, bool(fooled[n]), clean, example, factor))
     return shown

@@ -18,6 +18,7 @@ from unfooled.threats import Threat
 from unfooled.training import Epoch
 
 Rows = list[tuple[str, ...]]
+Names = Sequence[str] | None
 FEW_IMAGES, FEW_RIGHT = 30, 10
 
 
@@ -31,7 +32,7 @@ def span(interval: tuple[float, float]) -> str:
     return f"{percent(interval[0])} to {percent(interval[1])}"
 
 
-def class_name(names: Sequence[str] | None, index: int) -> str:
+def class_name(names: Names, index: int) -> str:
     """Name a class, or give its number if it has no name. A negative index means that the scores were NaN."""
     return "no answer (NaN)" if index < 0 else names[index] if names and index < len(names) else str(index)
 
@@ -69,7 +70,7 @@ def model_setup(net: nn.Module) -> str:
     return f"{weights or 'the weights that its code gives it'} and {normalisation}"
 
 
-def predictions(scores: Tensor, names: Sequence[str] | None) -> list[dict[str, Any]]:
+def predictions(scores: Tensor, names: Names) -> list[dict[str, Any]]:
     """Give each image's predicted `class` by name, with the model's `confidence` in it."""
     confidence, answers = (scores if are_probabilities(scores) else scores.softmax(1)).max(1)
     pairs = zip(answers.masked_fill(confidence.isnan(), -1).tolist(), confidence.nan_to_num(0).tolist(), strict=True)
