@@ -205,9 +205,8 @@ class Study(Versioned):
         command = f"Its command is `unfooled reproduce {self.name} --scale {self.scale} --out DIR`."
         table = _markdown_table(self.CLAIM_COLUMNS, self.claim_rows())
         setting = "### The setting\n\n" + "\n".join(f"- {each}" for each in self.departures)
-        return (
-            "\n\n".join([f"## {self.title}", self.introduction, f"{self.summary()} {command}", table, setting]) + "\n"
-        )
+        parts = f"## {self.title}", self.introduction, f"{self.summary()} {command}", table, setting
+        return "\n\n".join(parts) + "\n"
 
     def save(self, folder: Path, pictures: Mapping[str, bytes]) -> None:
         """Write `study.json`, `verdicts.md`, `figures.md`, `report.html`, and a PNG file for each plot and picture.
@@ -219,14 +218,11 @@ class Study(Versioned):
         from unfooled.reporting.plots import draw  # Matplotlib is slow to import
 
         plots, titles = {plot.name: draw(plot) for plot in self.plots}, {plot.name: plot.title for plot in self.plots}
-        summary = (
-            f"This page holds the plots and tables of a study at `{self.scale}` scale. {self.summary()} {self.UNITS}"
-        )
+        about = f"This page holds the plots and tables of a study at `{self.scale}` scale."
+        opening = f"# {self.title}", f"{about} {self.summary()} {self.UNITS}", self.introduction
         images = (f"![{titles.get(name, name)}]({name}.png)" for name in (*plots, *pictures))
         tables = (f"## {t.title}\n\n{t.caption}\n\n{_markdown_table(t.header, t.rows)}" for t in self.tables)
-        figures = "\n\n".join(
-            [f"# {self.title}", summary, self.introduction, "## Plots", *images, *tables, self.CREDIT]
-        )
+        figures = "\n\n".join([*opening, "## Plots", *images, *tables, self.CREDIT])
         files = {f"{name}.png": png for name, png in {**plots, **pictures}.items()}
         files["study.json"], files["figures.md"] = self.model_dump_json(indent=1).encode(), f"{figures}\n".encode()
         files["verdicts.md"] = self.markdown().encode()

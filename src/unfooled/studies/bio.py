@@ -1,7 +1,6 @@
 """Moskovitz 2018: do feedback alignment and recurrent attention resist adversarial examples?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -13,7 +12,7 @@ import unfooled as uf
 from unfooled.attacks import EOT, FGSM, PGD, Function, natural
 from unfooled.gradients import losses
 from unfooled.reporting.studies import Claim, Line, Plot, Table
-from unfooled.studies.cache import Network, Results, Step, StudyCache, correct
+from unfooled.studies.cache import BaseAnalysis, Network, Step, StudyCache, correct
 from unfooled.studies.estimates import Outcomes
 from unfooled.studies.scales import PAPER, Scale
 
@@ -120,12 +119,8 @@ def steps(cache: StudyCache, scale: Scale) -> list[Step]:
     return planned
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(BaseAnalysis):
     """Turns the results of the steps into what the study's pages show."""
-
-    scale: Scale
-    results: Results
 
     def of(self, data: str, kind: str, column: str, eps: float | None = None) -> Outcomes:
         """Gather one column of one kind of network's results, over all seeds."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.runtime.files import write_atomically
+from unfooled.studies.scales import Scale
 from unfooled.training.resuming import progress_file
 
 Columns = dict[str, list[Any]]
@@ -79,6 +80,14 @@ class Step:
     divisible: bool = True
     after: Sequence["Step"] = ()
     alone: bool = False
+
+
+@dataclass(frozen=True)
+class BaseAnalysis:
+    """What a study's claims, tables and plots are computed from."""
+
+    scale: Scale
+    results: Results
 
 
 def _checksum(columns: Columns) -> str:

@@ -2,7 +2,6 @@
 
 import timeit
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.reporting.studies import Claim, Line, Plot, Table
-from unfooled.studies.cache import Network, Results, Step, StudyCache
+from unfooled.studies.cache import BaseAnalysis, Network, Step, StudyCache
 from unfooled.studies.estimates import Outcomes
 from unfooled.studies.scales import Scale
 
@@ -95,12 +94,8 @@ def steps(cache: StudyCache, scale: Scale) -> list[Step]:
     return [*planned, cost]
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(BaseAnalysis):
     """Turns the results of the steps into what the study's pages show."""
-
-    scale: Scale
-    results: Results
 
     def of(self, system: System, column: str) -> Outcomes:
         """Take one column of one system's results."""

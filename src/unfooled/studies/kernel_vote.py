@@ -3,28 +3,14 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from unfooled.reporting import wording
 from unfooled.reporting.studies import Claim, Line, Plot, Table
-from unfooled.studies.cache import Results, Step, StudyCache
+from unfooled.studies import vote_steps
+from unfooled.studies.cache import BaseAnalysis, Step, StudyCache
 from unfooled.studies.estimates import Outcomes
 from unfooled.studies.scales import Scale
-from unfooled.studies.vote_steps import (
-    ABLATED,
-    ABLATIONS,
-    ADVERSARIAL,
-    AUDIT,
-    AUDITS,
-    DEEP,
-    EARLY,
-    MAIN,
-    NONE,
-    PLAIN,
-    SMALLEST,
-    SQUARED,
-    VoteExperiments,
-)
+from unfooled.studies.vote_steps import ABLATED, ADVERSARIAL, AUDIT, DEEP, EARLY, MAIN, NONE, PLAIN, SMALLEST, SQUARED
 
 TITLE = "The kernel vote (Dean and Sarkar 2022)"
 INTRODUCTION = """\
@@ -52,20 +38,16 @@ TABLE_2 = {
     (ADVERSARIAL, SQUARED, "B"): (84.5, 62.5, 74.3, 47.1, 65.2, 39.6),
 }
 SYSTEMS = list(dict.fromkeys((kind, defence) for kind, defence, _ in TABLE_2))
-ABLATION_ROWS = {f"{k}, {d}": (k, d) for k in ABLATED for d in (NONE, ABLATED[k], *ABLATIONS)}
+ABLATION_ROWS = {f"{k}, {d}": (k, d) for k in ABLATED for d in (NONE, ABLATED[k], *vote_steps.ABLATIONS)}
 
 
 def steps(cache: StudyCache, scale: Scale) -> list[Step]:
     """Plan the measurements."""
-    return list(VoteExperiments(cache, scale).steps())
+    return list(vote_steps.VoteExperiments(cache, scale).steps())
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(BaseAnalysis):
     """Turns the results of the steps into what the study's pages show."""
-
-    scale: Scale
-    results: Results
 
     def of(self, kind: str, defence: str, column: str, scenario: str = "B") -> Outcomes:
         """Take one system's results under one attack. Where scenario B has no step of its own, it is the same as A."""
@@ -123,8 +105,8 @@ class Analysis:
         yield Table("Accuracy under the paper's attacks", caption, ["System", *COLUMNS], rows)
 
         caption = "The audit always knows the defence. The first two radii are in L∞. The number of images varies."
-        rows = [[f"{k}, {d}", *(str(self.of(k, d, name)) for name in AUDITS)] for k, d in SYSTEMS]
-        yield Table("Accuracy under the audit", caption, ["System", *AUDITS], rows)
+        rows = [[f"{k}, {d}", *(str(self.of(k, d, name)) for name in vote_steps.AUDITS)] for k, d in SYSTEMS]
+        yield Table("Accuracy under the audit", caption, ["System", *vote_steps.AUDITS], rows)
 
         caption = "Each cell gives the median L2 distance, or “none” if the attack failed on at least half. "
         caption += "Where an attack fails, the image is left unchanged, which raises the accuracy under that attack."

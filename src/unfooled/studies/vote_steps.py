@@ -60,16 +60,10 @@ class VoteExperiments:
             return net if defence == NONE else MedianFilter(net)
         base = ABLATED[kind] if defence in ABLATIONS else defence
         train = self.cache.data(self.scale.objects).train
-        return KernelVote(
-            net,
-            train.pixels,
-            train.labels,
-            LAYERS[:3] if base == EARLY else LAYERS[1:],
-            quorum=1 if defence == NO_QUORUM else 3 if kind == PLAIN else 9,
-            e=1 if base == SQUARED else 0,
-            d=2 if base == SQUARED else 1,
-            steps=0 if defence == NOISE else self.scale.transform_steps,
-        )
+        layers, (e, d) = LAYERS[:3] if base == EARLY else LAYERS[1:], (1, 2) if base == SQUARED else (0, 1)
+        quorum = 1 if defence == NO_QUORUM else 3 if kind == PLAIN else 9
+        steps = 0 if defence == NOISE else self.scale.transform_steps
+        return KernelVote(net, train.pixels, train.labels, layers, quorum, e=e, d=d, steps=steps)
 
     def scenario_a(self, kind: str, net: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Attack the bare network once, and show the examples to every defence."""
