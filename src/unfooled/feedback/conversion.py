@@ -12,6 +12,7 @@ from torch import nn
 from unfooled.errors import InputError, choose
 from unfooled.feedback.layers import CONVERTED, FeedbackLayer
 from unfooled.feedback.rules import LAYERWISE, RULES, OutputError, direct_matrix
+from unfooled.runtime.modes import overridden
 from unfooled.runtime.seeding import derive_seed
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -109,13 +110,7 @@ def false_gradients(net: nn.Module) -> Iterator[None]:
     Raises:
         InputError: The network has no feedback layers.
     """
-    before = {layer: layer.forced for layer in layers(net).values()}
-    if not before:
+    if not (found := layers(net)):
         raise InputError("This network has no feedback layers. Convert it first, with uf.feedback.convert.")
-    try:
-        for layer in before:
-            layer.forced = True
+    with overridden(found.values(), "forced", True):
         yield
-    finally:
-        for layer, forced in before.items():
-            layer.forced = forced

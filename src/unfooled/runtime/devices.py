@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from unfooled.errors import InputError
+from unfooled.runtime.modes import overridden
 from unfooled.runtime.storage import as_floats
 
 
@@ -45,14 +46,9 @@ def precision_of(model: nn.Module) -> torch.dtype | None:
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
     """TF32's rounding would drown small differences, and look like jumps in the scores."""
-    if device.type != "cuda":
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            undo.enter_context(overridden([torch.backends.cudnn], "allow_tf32", False))
+            torch.set_float32_matmul_precision("highest")
         yield
-        return
-    convolutions, products = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = convolutions
-        torch.set_float32_matmul_precision(products)

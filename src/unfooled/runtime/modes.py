@@ -1,7 +1,7 @@
 """Using the caller's model, and leaving it as it was."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
@@ -15,6 +15,16 @@ def require_module(model: object) -> None:
     """Refuse a `model` that is no module."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module from images to scores, not {type(model).__name__}.")
+
+
+@contextmanager
+def overridden(owners: Iterable[object], name: str, value: object) -> Iterator[None]:
+    """Give the attribute `name` of each of the `owners` another value for a while."""
+    with ExitStack() as undo:
+        for owner in owners:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 @contextmanager

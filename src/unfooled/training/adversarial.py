@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -13,24 +13,17 @@ from torch import Tensor, nn
 from unfooled import feedback
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.feedback.layers import FeedbackLayer
-from unfooled.runtime.modes import MODAL
+from unfooled.runtime.modes import MODAL, overridden
 from unfooled.threats import Threat, require_threat
 from unfooled.training.objectives import loss_and_scores
 
 Loss = Callable[[Tensor], Tensor]  # from images to the loss that the attack maximises
 
 
-@contextmanager
-def attack_mode(net: nn.Module) -> Iterator[None]:
+def attack_mode(net: nn.Module) -> AbstractContextManager[None]:
     """For a while, use batch norm's running statistics, no dropout, and the true gradient in place of B's."""
     modules = [module for module in net.modules() if module.training and isinstance(module, (*MODAL, FeedbackLayer))]
-    try:
-        for module in modules:
-            module.training = False
-        yield
-    finally:
-        for module in modules:
-            module.training = True
+    return overridden(modules, "training", False)
 
 
 def _gradient(net: nn.Module, loss: Loss, x: Tensor) -> Tensor:
