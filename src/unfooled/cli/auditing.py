@@ -2,6 +2,8 @@
 
 import sys
 import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +15,17 @@ from unfooled.cli.sources import DataOptions, ModelOptions, process_group
 from unfooled.runtime.files import claim_folder, write_atomically
 
 FAIL_UNDER = "Exit with 1 unless the robust accuracy is trusted and at least this: 0.4 or 40%."
+
+
+@dataclass(frozen=True)
+class AuditOptions:
+    """The options that `uf.audit` takes as they are."""
+
+    effort: options.Effort = "standard"
+    time_limit: Annotated[float | None, Option(help="Seconds after which the best figure so far is given.")] = None
+    overwrite: options.Overwrite = False
+    batch_size: options.BatchSize = None
+    seed: options.Seed = 0
 
 
 def _present(report: "uf.Report", net: Any, out: Path | None, as_json: bool) -> None:
@@ -27,52 +40,34 @@ def _present(report: "uf.Report", net: Any, out: Path | None, as_json: bool) -> 
 
 def audit(
     model: options.Model,
+    settings: AuditOptions,
     loading: ModelOptions,
     source: DataOptions,
     eps: Annotated[list[str], Option(help="The radius, such as 0.3 or 8/255. Repeat it for several.")],
     norm: options.Norm = options.DEFAULT_NORM,
     out: Annotated[Path | None, Option(help="The folder for the report and its page. A run resumes from it.")] = None,
-    overwrite: options.Overwrite = False,
     limit: options.Limit = None,
-    effort: options.Effort = "standard",
-    time_limit: Annotated[float | None, Option(help="Seconds after which the best figure so far is given.")] = None,
     curve: Annotated[bool, Option(help="With one --eps and --out, plot a quarter and a half of it too.")] = True,
     fail_under: Annotated[str | None, Option(help=FAIL_UNDER)] = None,
     as_json: options.Json = False,
     rollouts: options.Rollouts = None,
-    batch_size: options.BatchSize = None,
-    seed: options.Seed = 0,
 ) -> None:
     """Find out how robust a network really is."""
     least = None if fail_under is None else options.accuracy("--fail-under", fail_under)
     threats = [options.threat(norm, each) for each in eps]
-    if curve and out and len(threats) == 1 and time_limit is None:  # a time limit is all spent on the given radius
+    if curve and out and len(threats) == 1 and settings.time_limit is None:  # a limit is all spent on the given radius
         threats += [threats[0].scaled(factor) for factor in (0.25, 0.5)]
     group, net = process_group(), loading.open(model, rollouts)
     if out:
         group.on_main(lambda: claim_folder(out, "audit"))
     images, names = source.test_split(net, limit, out if group.is_main else None)
+    model_name, data_name = map(uf.reporting.wording.short_name, (model, source.data))
+    run = partial(uf.audit, **vars(settings), out=out, distributed=group.size > 1, progress=True, image_names=names)
     began = time.time()
     try:
-        report = uf.audit(
-            net,
-            images.pixels,
-            images.labels,
-            threats,
-            effort=effort,
-            seed=seed,
-            batch_size=batch_size,
-            time_limit=time_limit,
-            out=out,
-            overwrite=overwrite,
-            distributed=group.size > 1,
-            progress=True,
-            model_name=uf.reporting.wording.short_name(model),
-            data_name=uf.reporting.wording.short_name(source.data),
-            image_names=names,
-        )
+        report = run(net, images.pixels, images.labels, threats, model_name=model_name, data_name=data_name)
     except KeyboardInterrupt:
-        if out and group.is_main and (partial := out / "report.json").exists() and partial.stat().st_mtime >= began:
+        if out and group.is_main and (so_far := out / "report.json").exists() and so_far.stat().st_mtime >= began:
             _present(uf.Report.load(out), net, out, as_json)
         raise
     if not group.is_main:

@@ -1,5 +1,6 @@
 """The `defend` command."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,13 +60,8 @@ def defend(
     threat = options.threat(norm, eps or ("0.1" if data.shape[0] == 1 else "8/255"))
     count = min(validation, len(data.validation))
     print(f"Choosing settings on {count} validation images, at {threat}, for at most {loss:.1%} of clean accuracy")
-
-    def tell(trial: Any) -> None:
-        print(wording.trial(trial), flush=True)
-
-    choice = uf.defend(
-        net, data, threat, defense, clean_loss=loss, images=count, fixed=settings, seed=seed, on_trial=tell
-    )
+    search = partial(uf.defend, clean_loss=loss, images=count, fixed=settings, seed=seed)
+    choice = search(net, data, threat, defense, on_trial=lambda trial: print(wording.trial(trial), flush=True))
     uf.save(choice.model, out)
     print(f"Saved {out} with {wording.settings(choice.chosen.settings)}", flush=True)
     test = data.test[:limit] if source.is_named else data.test.spread(limit)

@@ -14,6 +14,7 @@ from unfooled.errors import InputError
 from unfooled.runtime.files import write_atomically
 
 MODELS = "cnn, resnet18, table1-mnist, table1-cifar or attention; or a model to train further, as audit takes it."
+OBJECTIVES = "With --eps: pgd (default), trades, free, free-trades, n-fgsm."
 RULES = "fa, dfa, sign, sign-init, sign-norm or fa-norm. By default, backpropagation."
 
 
@@ -69,9 +70,7 @@ def train(
     rule: Annotated[str | None, Option(help=RULES)] = None,
     eps: Annotated[str | None, Option(help="Train for robustness at this radius, such as 8/255.")] = None,
     norm: options.Norm = options.DEFAULT_NORM,
-    objective: Annotated[
-        str | None, Option(help="With --eps: pgd (default), trades, free, free-trades, n-fgsm.")
-    ] = None,
+    objective: Annotated[str | None, Option(help=OBJECTIVES)] = None,
     attack_steps: Annotated[int | None, Option(min=1, help="pgd, trades: steps for each example (10).")] = None,
     replays: Annotated[int | None, Option(min=1, help="free, free-trades: passes over each batch (5).")] = None,
     beta: Annotated[float | None, Option(help="trades, free-trades: the weight of robustness (6, 1).")] = None,
