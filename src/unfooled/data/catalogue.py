@@ -51,7 +51,6 @@ def load(name: str, data_dir: PathLike | None = None) -> Data:
     import pooch
 
     entry = choose("data set", name, ENTRIES)
-    train, test = entry.read(
-        Path(data_dir or os.environ.get("UNFOOLED_DATA") or pooch.os_cache("unfooled")).expanduser()
-    )
+    root = Path(data_dir or os.environ.get("UNFOOLED_DATA") or pooch.os_cache("unfooled"))
+    train, test = entry.read(root.expanduser())
     return Data(name, entry.classes, train[: -entry.held_out], train[-entry.held_out :], test, entry.augmentation)

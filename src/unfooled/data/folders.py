@@ -45,9 +45,8 @@ def is_image(name: str) -> bool:
 
 
 def _is_output(folder: Path) -> bool:
-    saved_report = (folder / "examples.safetensors").exists() and all(
-        e.is_file() and not is_image(e.name) for e in folder.iterdir()
-    )
+    has_examples = (folder / "examples.safetensors").exists()
+    saved_report = has_examples and all(e.is_file() and not is_image(e.name) for e in folder.iterdir())
     return saved_report or any((folder / f"{MARK}{name}").exists() for name in OUTPUTS)
 
 

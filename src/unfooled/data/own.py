@@ -94,11 +94,7 @@ class Pictures(Dataset[tuple[Tensor, int]]):
 
 
 def _fit(
-    splits: Sequence[Collection],
-    model: nn.Module | None,
-    classes: Classes | None,
-    size: Size,
-    white_level: float | None,
+    splits: list[Collection], model: nn.Module | None, classes: Classes | None, size: Size, white_level: float | None
 ) -> list[Pictures]:
     found = distinct(splits)
     stored = (each.images.shape(row) for each in splits for row in each.rows)

@@ -80,9 +80,7 @@ def audit(
     """
     require_module(model)
     threats = ordered_threats(threat)
-    settings = AuditSettings(
-        threats=threats, effort=effort, seed=seed, extra_stages=extra_stages, time_limit=time_limit
-    )
+    settings = AuditSettings(threats, effort, seed, extra_stages, time_limit)
     if batch_size is not None:
         require_count("batch_size", batch_size)
     group, path = ProcessGroup(distributed), None if out is None else Path(out)
@@ -101,9 +99,8 @@ def audit(
         names = model_name or type(model).__name__, data_name, class_names_of(model), image_names
         writer = ReportWriter(identity, checks, *names)
         if path:
-            run = Run(
-                settings=identity, answers=subject.fingerprint(threats[0]).tolist(), shard_size=subject.shard_size
-            )
+            answers = subject.fingerprint(threats[0]).tolist()
+            run = Run(settings=identity, answers=answers, shard_size=subject.shard_size)
             store = Store(path, run, group, overwrite=overwrite)
             if finished := store.finished_report(lambda r: subject.confirms(r.rows("examples"), r.robust, r.draws)):
                 return finished.model_copy(update=writer.names(len(y))).to(x.device)

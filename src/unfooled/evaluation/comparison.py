@@ -61,9 +61,8 @@ def compare(*reports: Report) -> Comparison:
     for a, b in combinations(range(len(reports)), 2):
         if shared := [key for key in places[a] if key in places[b]]:
             first, second = (reports[n].robust[[places[n][key] for key in shared]] for n in (a, b))
-            differences.append(
-                Difference(a, b, len(shared), accuracy(second) - accuracy(first), paired_test(first, second))
-            )
+            gain = accuracy(second) - accuracy(first)
+            differences.append(Difference(a, b, len(shared), gain, paired_test(first, second)))
     return Comparison(reports, differences)
 
 

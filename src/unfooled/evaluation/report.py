@@ -3,18 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import pydantic
 import safetensors
 import torch
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PrivateAttr,
-    computed_field,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PrivateAttr
 from torch import Tensor
 
 from unfooled.errors import InputError
@@ -170,11 +162,9 @@ class Report(Versioned):
     _pictures: dict[str, Pixels] = PrivateAttr(default_factory=dict)
     _device: torch.device = PrivateAttr(default=torch.device("cpu"))
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _one_entry_per_image(self) -> Self:
-        if {len(each) for each in (self.clean, self.robust, self.clean_predictions, self.predictions)} != {
-            len(self.labels)
-        }:
+        if len(set(map(len, (self.labels, self.clean, self.robust, self.clean_predictions, self.predictions)))) > 1:
             raise ValueError("the per-image lists differ in length")
         if not len(self.labels):
             raise ValueError("it has no images")
@@ -182,7 +172,7 @@ class Report(Versioned):
             raise ValueError("its robust accuracy is not that of its images")
         return self
 
-    @computed_field  # type: ignore[prop-decorator]
+    @pydantic.computed_field  # type: ignore[prop-decorator]
     @property
     def trusted(self) -> bool:
         """False when the audit has reason to doubt its own figure."""

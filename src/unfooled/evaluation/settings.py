@@ -14,7 +14,7 @@ from unfooled.threats import Threat
 from unfooled.threats.base import require_threat
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AuditSettings:
     """`threats` go from the largest radius to the smallest. `began` is on the clock of `time.monotonic`."""
 

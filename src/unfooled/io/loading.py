@@ -164,14 +164,8 @@ def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | Non
     if weights is None:
         net.weights_used = "timm's pretrained weights"
     config = resolve_model_data_config(net)
-    return net, {
-        "mean": config["mean"],
-        "std": config["std"],
-        "shape": config["input_size"],
-        "crop": config["crop_pct"],
-        "crop_mode": config["crop_mode"],
-        "interpolation": config["interpolation"],
-    }
+    shared = {key: config[key] for key in ("mean", "std", "crop_mode", "interpolation")}
+    return net, shared | {"shape": config["input_size"], "crop": config["crop_pct"]}
 
 
 def _in_order(names: Sequence[str] | Mapping[Any, Any]) -> tuple[str, ...]:

@@ -69,10 +69,8 @@ def audit_page(report: Report, model: nn.Module | None = None) -> str:
         members = report.labels == index
         shares = accuracy(report.clean[members]), accuracy(report.robust[members])
         classes.append((wording.class_name(report.class_names, index), int(members.sum()), *shares))
-    weakest = sorted(classes, key=lambda row: row[3])[:MOST_CLASSES]
-    return render(
-        "audit.html", report=report, classes=weakest, class_count=len(classes), shown=shown, glimpses=glimpses
-    )
+    weakest, count = sorted(classes, key=lambda row: row[3])[:MOST_CLASSES], len(classes)
+    return render("audit.html", report=report, classes=weakest, class_count=count, shown=shown, glimpses=glimpses)
 
 
 def attack_page(

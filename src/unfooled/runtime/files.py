@@ -12,10 +12,8 @@ from unfooled.errors import InputError
 
 PathLike = str | os.PathLike[str]
 MARK = ".unfooled-"  # and then the command, in the name of an empty file in each output folder
-STAGING, STAGED = (
-    ".unfooled.staging",
-    ".unfooled.staged",
-)  # the folders for new outputs, while they are written and once all are
+STAGING = ".unfooled.staging"  # the folder for new outputs while they are written
+STAGED = ".unfooled.staged"  # and once all are
 
 
 @contextmanager

@@ -171,10 +171,9 @@ def open_images(path: Path, names: Sequence[str]) -> dict[str, Pixels]:
     with safetensors.safe_open(path, "np"), path.open("rb") as file:  # the library checks the header and the length
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
-    types = {code: dtype for dtype, code in CODES.items()}
-    layouts = {
-        name: (8 + length + (e := header[name])["data_offsets"][0], e["shape"], types[e["dtype"]]) for name in names
-    }
-    tensors = {name: DiskTensor(path.open("rb"), *layout, path.resolve()) for name, layout in layouts.items()}
+    types, tensors = {code: dtype for dtype, code in CODES.items()}, {}
+    for name in names:
+        layout = 8 + length + header[name]["data_offsets"][0], header[name]["shape"], types[header[name]["dtype"]]
+        tensors[name] = DiskTensor(path.open("rb"), *layout, path.resolve())
     _OPEN.update(tensors.values())
     return {**tensors}

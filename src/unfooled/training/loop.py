@@ -31,6 +31,8 @@ from unfooled.training.resuming import Progress
 from unfooled.training.speedups import set_layout
 from unfooled.training.trainer import Trainer
 
+OnEpoch = Callable[[Epoch], None] | None
+
 
 def train(
     net: nn.Module,
@@ -53,7 +55,7 @@ def train(
     out: PathLike | None = None,
     distributed: bool = False,
     progress: bool = True,
-    on_epoch: Callable[[Epoch], None] | None = None,
+    on_epoch: OnEpoch = None,
 ) -> History:
     """Train a network in place, and leave it in eval mode with the weights of its best epoch.
 
@@ -122,12 +124,7 @@ def train(
 
 
 def _run(
-    trainer: Trainer,
-    validation: Split,
-    out: PathLike | None,
-    seed: int,
-    update: Callable[..., None],
-    on_epoch: Callable[[Epoch], None] | None,
+    trainer: Trainer, validation: Split, out: PathLike | None, seed: int, update: Callable[..., None], on_epoch: OnEpoch
 ) -> History:
     net, group, history, best = trainer.net, trainer.group, History(trainer.recipe), dict[str, Tensor]()
     stored = None if out is None else Progress(out, trainer, history, best, validation, seed)

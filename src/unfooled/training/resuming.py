@@ -48,16 +48,14 @@ class Progress:
     ) -> None:
         self.out, self.path, self.group = Path(out), progress_file(out), trainer.group
         self.trainer, self.history, self.best, self.saved_at = trainer, history, best, time.monotonic()
-        net, recipe = trainer.net, dict(vars(trainer.recipe))
+        net, recipe, splits = trainer.net, dict(vars(trainer.recipe)), (trainer.split, validation)
         objective = recipe.pop("objective")
         # The initial weights are left out, since they differ between two runs of a program that does not seed them.
         layout = [(name, tuple(tensor.shape)) for name, tensor in net.state_dict().items()], feedback.rule_of(net)
         self.settings = {
             "network": digest([], repr(layout) + code_digest(net)),
             "normalisation": digest(t for m in net.modules() if isinstance(m, Normalize) for t in m.buffers()),
-            "data set": digest(
-                t for split in (trainer.split, validation) for t in chain(pieces(split.pixels), [split.labels])
-            ),
+            "data set": digest(t for split in splits for t in chain(pieces(split.pixels), [split.labels])),
             "objective": repr(objective) if is_dataclass(objective) else getattr(objective, "__qualname__", ""),
             **{name.replace("_", " "): repr(value) for name, value in recipe.items()},
             "seed": str(seed),

@@ -30,16 +30,14 @@ class Convention:
     bgr: bool = False
 
     def advice(self, wrapped: bool) -> str:
-        given = {name: value for name, value in vars(self).items() if value != vars(PLAIN)[name] and name != "name"}
-        if not given:
+        options, arguments = ["--bgr"] * self.bgr, ["bgr=True"] * self.bgr
+        for name in "std", "mean":
+            if (values := getattr(self, name)) != getattr(PLAIN, name):
+                spelled = ["1/255" if value == 1 / 255 else f"{value:g}" for value in values]
+                options.insert(0, f"--{name} {','.join(spelled)}")
+                arguments.insert(0, f"{name}=[{', '.join(spelled)}]")
+        if not options:
             return "Leave out --mean, --std and --bgr, or uf.models.Prepared in Python."
-        spelled = {
-            name: ["1/255" if v == 1 / 255 else f"{v:g}" for v in given.get(name, ())] for name in ("mean", "std")
-        }
-        options = [f"--{name} {','.join(values)}" for name, values in spelled.items() if values] + ["--bgr"] * self.bgr
-        arguments = [f"{name}=[{', '.join(values)}]" for name, values in spelled.items() if values] + [
-            "bgr=True"
-        ] * self.bgr
         in_python = f"uf.models.Prepared(model{'.net' * wrapped}, {', '.join(arguments)})"
         return f"Give {' '.join(options)} or, in Python, audit {in_python}."
 

@@ -61,24 +61,16 @@ def earlier_scores(traced: Traced, real: View, images: Tensor) -> Iterator[Surro
     real.runner.count_forward(scores)
     earlier = partial(Surrogate, source=Source.EARLIER, traced=True, mend=traced.mend)
     final = [scores.detach()] if scores.requires_grad else []
-    known, taps = list(final), list[int]()
+    known, taps, rounding = list(final), list[int](), real.info.rounding
     for tap, tensor in enumerate(tensors):
         values = tensor.detach().to(scores.dtype)
         alike = (values.argmax(1) == scores.argmax(1)).float().mean() >= 0.5
-        if (
-            alike
-            and len(taps) < MOST_EARLIER
-            and not any(same_margins(values, each, real.info.rounding) for each in known)
-        ):
+        if alike and len(taps) < MOST_EARLIER and not any(same_margins(values, each, rounding) for each in known):
             known.append(values)
             taps.append(tap)
-    members = [
-        tap for tap in taps if not any(tensors[first].grad_fn in _graph(tensors[tap]) for first in taps if first < tap)
-    ]
-    if len(members) > 1 and not any(
-        same_margins(torch.stack([tensors[tap].detach().to(each) for tap in members]).sum(0), each, real.info.rounding)
-        for each in final
-    ):
+    members = [n for n in taps if not any(tensors[first].grad_fn in _graph(tensors[n]) for first in taps if first < n)]
+    outputs = [tensors[tap].detach().to(scores) for tap in members]
+    if len(members) > 1 and not any(same_margins(torch.stack(outputs).sum(0), each, rounding) for each in final):
         yield earlier(name="the mean of the members", taps=tuple(members))
     for number, tap in enumerate(taps, 1):
         name = "the scores before their last steps" if number == 1 else f"the inner scores {number}"
