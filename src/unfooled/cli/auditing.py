@@ -3,7 +3,6 @@
 import sys
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,10 +61,10 @@ def audit(
         group.on_main(lambda: claim_folder(out, "audit"))
     images, names = source.test_split(net, limit, out if group.is_main else None)
     model_name, data_name = map(uf.reporting.wording.short_name, (model, source.data))
-    run = partial(uf.audit, **vars(settings), out=out, distributed=group.size > 1, progress=True, image_names=names)
-    began = time.time()
+    shown = {"model_name": model_name, "data_name": data_name, "image_names": names, "progress": True}
+    x, y, began = images.pixels, images.labels, time.time()
     try:
-        report = run(net, images.pixels, images.labels, threats, model_name=model_name, data_name=data_name)
+        report = uf.audit(net, x, y, threats, out=out, distributed=group.size > 1, **vars(settings) | shown)
     except KeyboardInterrupt:
         if out and group.is_main and (so_far := out / "report.json").exists() and so_far.stat().st_mtime >= began:
             _present(uf.Report.load(out), net, out, as_json)
