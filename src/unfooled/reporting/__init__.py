@@ -1,8 +1,7 @@
 """Tables, plots and pages, made from reports and results."""
 
 from unfooled.reporting import wording
-from unfooled.reporting.figures import image_grid
-from unfooled.reporting.illustrations import alignment_plot, glimpse_paths, vote_picture
+from unfooled.reporting.figures import alignment_plot, glimpse_paths, image_grid, vote_picture
 from unfooled.reporting.pages import attack_page, audit_page, comparison_page, render
 from unfooled.reporting.tables import attack_table, audit_table, comparison_table, table
 

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -14,9 +15,10 @@ from unfooled.data.pictures import png
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.statistics import accuracy
 from unfooled.models import RecurrentAttention
-from unfooled.reporting import gallery, wording
-from unfooled.reporting.illustrations import glimpse_paths
-from unfooled.runtime.storage import Pixels
+from unfooled.reporting import wording
+from unfooled.reporting.figures import glimpse_paths, magnification
+from unfooled.reporting.wording import Names, class_name
+from unfooled.runtime.storage import Pixels, as_floats
 from unfooled.threats import Threat
 
 MOST_CLASSES = 30
@@ -33,7 +35,7 @@ def _environment() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     environment.trim_blocks = environment.lstrip_blocks = True
     environment.filters |= {"percent": wording.percent, "data_uri": _data_uri, "png": png}
-    environment.globals |= {"wording": wording, "plots": plots, "gallery": gallery}
+    environment.globals |= {"wording": wording, "plots": plots, "gallery_of": _report_gallery}
     return environment
 
 
@@ -50,6 +52,44 @@ def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
+@dataclass(frozen=True)
+class GalleryItem:
+    """One image of a gallery. `before` and `after` are the model's predictions on `clean` and on `example`."""
+
+    name: str
+    label: str
+    before: str
+    after: str
+    fooled: bool
+    clean: Tensor
+    example: Tensor
+    magnification: float
+
+
+def _gallery(
+    images: Pixels, examples: Pixels, classes: Sequence[Tensor], fooled: Tensor, names: Names, files: Names, count: int
+) -> list[GalleryItem]:
+    """Choose `count` images to show. Those that the model got right and that were then attacked successfully go first.
+
+    `classes` holds the labels, the predictions before the attack, and the predictions after it. `names` are the
+    classes' names, and `files` those of the images.
+    """
+    correct, shown = classes[0] == classes[1], []
+    for n in (2 * correct + fooled).argsort(descending=True, stable=True)[:count].tolist():
+        clean, example = (as_floats(rows[n : n + 1]).cpu()[0] for rows in (images, examples))
+        label, before, after = (class_name(names, int(column[n])) for column in classes)
+        name, factor = files[n] if files else f"Image {n}", magnification(example - clean)
+        shown.append(GalleryItem(name, label, before, after, bool(fooled[n]), clean, example, factor))
+    return shown
+
+
+def _report_gallery(report: Report, count: int) -> list[GalleryItem]:
+    """Choose `count` of an audit's images to show."""
+    classes, fooled = (report.labels, report.clean_predictions, report.predictions), report.robust < 0.5
+    images, examples = report.rows("images"), report.rows("examples")
+    return _gallery(images, examples, classes, fooled, report.class_names, report.image_names, count)
+
+
 def audit_page(report: Report, model: nn.Module | None = None) -> str:
     """Make the web page of an audit, with its verdict, findings, plots, examples and checks.
 
@@ -60,7 +100,7 @@ def audit_page(report: Report, model: nn.Module | None = None) -> str:
     Returns:
         The page's HTML. It holds its own pictures, so it needs no other file.
     """
-    shown, glimpses = gallery.report_items(report, 9), None
+    shown, glimpses = _report_gallery(report, 9), None
     if isinstance(model, RecurrentAttention):
         clean, attacked = torch.stack([torch.stack([each.clean, each.example]) for each in shown[:5]], 1)
         glimpses = glimpse_paths(model, clean, attacked)
@@ -101,7 +141,7 @@ def attack_page(
         The page's HTML. It holds its own pictures, so it needs no other file.
     """
     classes = labels, clean_predictions, result.predictions
-    shown = gallery.items(images, result.example_rows, classes, result.success, class_names, image_names, 12)
+    shown = _gallery(images, result.example_rows, classes, result.success, class_names, image_names, 12)
     rows = [*wording.attack_rows(result, threat), *more]
     return render("attack.html", title=title, result=result, threat=threat, rows=rows, shown=shown)
 
