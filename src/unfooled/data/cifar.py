@@ -35,10 +35,9 @@ def read(root: Path) -> tuple[Split, Split]:
 def _batch(root: Path, name: str) -> Split:
     binary_md5, pickle_md5 = BATCHES[name]
     places = [root / BINARY / f"{name}.bin", root / f"{name}.bin", root / PICKLED / name, root / name]
-    path = next((place for place in places if place.is_file()), None)
-    if path is None:
+    path = next(filter(Path.is_file, places), places[0])
+    if not path.is_file():
         _unpack(root)
-        path = places[0]
     if path.suffix == ".bin":
         records = np.frombuffer(verified(path.read_bytes(), binary_md5, path), np.uint8).reshape(-1, 3073)
         pixels, labels = records[:, 1:], records[:, 0]

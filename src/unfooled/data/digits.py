@@ -30,7 +30,7 @@ class IdxSource:
     def _content(self, root: Path, name: str, packed: str, unpacked: str) -> torch.Tensor:
         home = root / self.folder / "raw"
         places = (folder / file for folder in (home, root) for file in (name, f"{name}.gz"))
-        path = next((place for place in places if place.is_file()), None)
+        path = next(filter(Path.is_file, places), None)
         path = path or download(f"{self.url}{name}.gz", f"md5:{packed}", home / f"{name}.gz")
         try:
             content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()

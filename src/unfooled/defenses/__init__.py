@@ -5,9 +5,7 @@ from unfooled.defenses.kernels import stages
 from unfooled.defenses.vote import Draws, Explanation, KernelVote
 from unfooled.models import Wrapper
 
-DEFENSES: dict[str, type[Wrapper]] = {
-    kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)
-}
+DEFENSES = {kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)}
 
 __all__ = ["Draws", "Explanation", "KernelVote", "stages"]
 __all__ += ["DEFENSES", "JPEG", "BitDepth", "MedianFilter", "RandomResize", "median"]

@@ -11,9 +11,7 @@ from unfooled.models.base import Architecture
 from unfooled.models.convolutional import CNN, ResNet18, Table1CIFAR, Table1MNIST
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 
-ARCHITECTURES: dict[str, type[Architecture]] = {
-    kind.name: kind for kind in (CNN, Table1MNIST, Table1CIFAR, ResNet18, RecurrentAttention)
-}
+ARCHITECTURES = {kind.name: kind for kind in (CNN, Table1MNIST, Table1CIFAR, ResNet18, RecurrentAttention)}
 MOST_WEIGHTS = 300_000_000
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,15 +36,12 @@ def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Like `seeded_torch`, and the same for NumPy and `random`: a model may draw from any of them."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
+    with ExitStack() as undo, seeded_torch(seed, device):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        with seeded_torch(seed, device):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        yield
 
 
 def random_states(device: torch.device) -> list[Any]:

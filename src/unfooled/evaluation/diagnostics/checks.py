@@ -6,6 +6,8 @@ from typing import Any
 
 from unfooled.evaluation.report import Check
 
+_NONE_BROKEN = "A further {passes:,.0f} passes an image, from every family of attack, broke none of"
+
 
 class Remedy(Enum):
     """What resolves a failed check."""
@@ -45,14 +47,10 @@ class Reason(StrEnum):
     UNCERTAIN = "the cosine, {value:.2f} ± {error:.2f}, is too uncertain"
     LOW_COSINE = "the cosine is {value:.2f} ± {error:.2f}, where {needed} is needed"
     NO_SURVIVORS = "No image survived, so the figure can't be too high."
-    ALL_CHECKED = (
-        "A further {passes:,.0f} passes an image, from every family of attack, broke none of the {survivors:,} "
-        "survivors."
-    )
-    CLEAN_SAMPLE = (
-        "A further {passes:,.0f} passes an image, from every family of attack, broke none of a random {sampled:,} of "
-        "{survivors:,} survivors. With 95% confidence, the same effort on all of them would lower the figure by at "
-        "most {points:.1f} points."
+    ALL_CHECKED = _NONE_BROKEN + " the {survivors:,} survivors."
+    CLEAN_SAMPLE = _NONE_BROKEN + (
+        " a random {sampled:,} of {survivors:,} survivors. With 95% confidence, the same effort on all of them would "
+        "lower the figure by at most {points:.1f} points."
     )
     MORE_EFFORT = " Run it again with more effort."
 
