@@ -61,10 +61,10 @@ def audit(
         group.on_main(lambda: claim_folder(out, "audit"))
     images, names = source.test_split(net, limit, out if group.is_main else None)
     model_name, data_name = map(uf.reporting.wording.short_name, (model, source.data))
-    shown = {"model_name": model_name, "data_name": data_name, "image_names": names, "progress": True}
-    x, y, began = images.pixels, images.labels, time.time()
+    given = vars(settings) | {"model_name": model_name, "data_name": data_name, "image_names": names, "out": out}
+    began, shared = time.time(), group.size > 1
     try:
-        report = uf.audit(net, x, y, threats, out=out, distributed=group.size > 1, **vars(settings) | shown)
+        report = uf.audit(net, images.pixels, images.labels, threats, distributed=shared, progress=True, **given)
     except KeyboardInterrupt:
         if out and group.is_main and (so_far := out / "report.json").exists() and so_far.stat().st_mtime >= began:
             _present(uf.Report.load(out), net, out, as_json)

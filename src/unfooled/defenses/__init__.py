@@ -3,7 +3,6 @@
 from unfooled.defenses.baselines import JPEG, BitDepth, MedianFilter, RandomResize, median
 from unfooled.defenses.kernels import stages
 from unfooled.defenses.vote import Draws, Explanation, KernelVote
-from unfooled.models import Wrapper
 
 DEFENSES = {kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)}
 

@@ -94,9 +94,7 @@ class _Tracer(TorchFunctionMode):
             self.made.append(twin)
         self.twins[_key(twin)] = twin
         if self.owner.mend and twin.grad_fn is not None:
-            twin.grad_fn.register_hook(
-                lambda errors, _: tuple(e if e is None else e.nan_to_num(0, 0, 0) for e in errors)
-            )
+            twin.grad_fn.register_hook(lambda errors, _: tree_map_only(Tensor, lambda e: e.nan_to_num(0, 0, 0), errors))
         return twin.detach()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

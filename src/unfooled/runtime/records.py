@@ -36,7 +36,5 @@ class Versioned(BaseModel):
             return cls.model_validate_json(text)
         except ValidationError as error:
             first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "content"
-            raise InputError(
-                f"{source} is damaged, or was not written by unfooled ({where}: {first['msg']})."
-            ) from error
+            problem = f"{'.'.join(map(str, first['loc'])) or 'content'}: {first['msg']}"
+            raise InputError(f"{source} is damaged, or was not written by unfooled ({problem}).") from error
