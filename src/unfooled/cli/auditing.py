@@ -61,7 +61,7 @@ def audit(
         group.on_main(lambda: claim_folder(out, "audit"))
     images, names = source.test_split(net, limit, out if group.is_main else None)
     model_name, data_name = map(uf.reporting.wording.short_name, (model, source.data))
-    given = vars(settings) | {"model_name": model_name, "data_name": data_name, "image_names": names, "out": out}
+    given = {**vars(settings), "model_name": model_name, "data_name": data_name, "image_names": names, "out": out}
     began, shared = time.time(), group.size > 1
     try:
         report = uf.audit(net, images.pixels, images.labels, threats, distributed=shared, progress=True, **given)
