@@ -20,7 +20,7 @@ from scipy import stats
 from torch import nn
 
 import unfooled as uf
-from unfooled.attacks.targeted import Settings
+from unfooled.attacks.targeted import TargetedPGD
 from unfooled.evaluation import schedule
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, check
 from unfooled.evaluation.diagnostics.fidelity import gradient_cosine
@@ -185,7 +185,7 @@ def test_the_report_and_its_page_list_every_check_with_what_the_self_check_rules
     assert checks["self-check"].message in page
 
 
-FEEBLE = replace(schedule.QUICK, first_steps=Settings(1, 0.01), rounds=(), restarts=(), most_restarts=0)
+FEEBLE = replace(schedule.QUICK, first_steps=TargetedPGD(1, 0.01, width=0), rounds=(), restarts=(), most_restarts=0)
 
 
 def test_what_the_self_check_finds_in_its_sample_goes_to_every_survivor(monkeypatch):

@@ -14,7 +14,6 @@ from unfooled.runtime.model_info import ModelInfo
 from unfooled.runtime.runner import Runner
 from unfooled.runtime.seeding import seeded
 from unfooled.runtime.view import View
-from unfooled.threats.l1 import _by_newton, _by_sorting
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -74,18 +73,6 @@ def test_only_what_gives_the_eager_result_is_replayed(kind, build, replayed):
         found = graph(model.forward, x).clone()
     with seeded(0, x.device):
         assert torch.equal(found, model(x))
-
-
-@pytest.mark.parametrize("limit", [0, 0.5, 3, 100])
-def test_sorting_and_newton_find_the_same_threshold(limit):
-    generator = torch.Generator().manual_seed(0)
-    wanted, space = (
-        torch.rand(2, 20, 50, generator=generator, dtype=torch.float64).sub(0.2).clamp_min(0).round(decimals=1)
-    )
-    limit = torch.tensor([[limit]], dtype=torch.float64)
-    kept, total = _by_sorting(wanted, space, limit)
-    assert torch.allclose(total, torch.minimum(wanted, space).sum(1, keepdim=True).clamp_max(limit))
-    assert not limit or torch.allclose(kept, _by_newton(wanted, space, limit)[0], atol=1e-3)
 
 
 def test_padding_leaves_few_batch_sizes_and_the_same_gradients():

@@ -25,7 +25,7 @@ from unfooled.runtime.optimizing import optimized
 from unfooled.runtime.progress import bar
 from unfooled.runtime.runner import Passes
 from unfooled.runtime.seeding import derive_seed, global_generators, seeded_torch
-from unfooled.runtime.storage import IN_MEMORY, DiskTensor, Pixels, as_floats, collected
+from unfooled.runtime.storage import IN_MEMORY, DiskTensor, Pixels, as_floats, collected, raw
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
 from unfooled.threats.base import require_threat
@@ -77,6 +77,11 @@ def _shards(count: int, size: int) -> Iterator[slice]:
     return (slice(start, stop) for start, stop in pairwise(ends))
 
 
+def _draws(device: torch.device) -> list[bytes]:
+    """The states of PyTorch's global generators, which change if a model draws from them."""
+    return [bytes(raw(generator.get_state())) for generator in global_generators(device)]
+
+
 def _as_targets(targets: Any, labels: Tensor) -> Tensor:
     """One class for all images may be some images' own. Otherwise a target that is the label is a mistake."""
     classes = as_labels(targets, len(labels), "targets").to(labels.device)
@@ -108,7 +113,7 @@ class Attack(ABC):
             if field.type is int:
                 require_count(field.name, value)
             elif field.type in (float, float | None) and value is not None:
-                require_size(field.name, value, zero=field.name in ("overshoot", "confidence"))
+                require_size(field.name, value, zero=field.name in ("overshoot", "confidence", "width", "momentum"))
             elif get_origin(field.type) is Literal:
                 choose(field.name, value, dict.fromkeys(get_args(field.type)))
 
@@ -168,7 +173,7 @@ class Attack(ABC):
             first = place(x[:1], model)
             threat = threat.for_images(len(x), first)
             stack.enter_context(seeded_torch(derive_seed("model", seed), first.device))
-            untouched = [generator.get_state() for generator in global_generators(first.device)]
+            untouched = _draws(first.device)
             generator = torch.Generator(first.device).manual_seed(derive_seed("attack", seed))
             real = source = View.of(model, first, batch_size)
             real.runner.check_classes = partial(require_classes, classes, what="targets" if goal.targeted else "labels")
@@ -192,8 +197,9 @@ class Attack(ABC):
                     self.run(Job(own, view, generator))
                 if transfer:
                     judge.keep_clean_mistakes(where(~judge.offer(judge.indices, own.examples)))
-                judge.offer_clean(where(judge.fooled < 0))
-                if not all(map(torch.equal, untouched, (g.get_state() for g in global_generators(first.device)))):
+                if not judge.saw_all:
+                    judge.offer_clean(where(judge.fooled < 0))
+                if untouched != _draws(first.device):
                     judge.rescore()
                 success[rows], predictions[rows] = judge.broken, judge.predictions
                 distance[rows] = threat.measure(judge.examples - judge.images)

@@ -1,13 +1,15 @@
 """Boundary Attack (Brendel et al. 2018): a random walk toward the image, using only the model's decisions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.engine import Found, search
+from unfooled.attacks.engine import Algorithm, Found, search
 from unfooled.attacks.job import Job
 from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, tighten
 from unfooled.threats import L2
@@ -22,7 +24,7 @@ KEPT = 0.25  # the share of steps that should be kept; each image's step size ad
 
 @dataclass(frozen=True)
 class Boundary(Attack):
-    """Boundary Attack, which seeks a small L2 change from the model's decisions alone.
+    """Boundary Attack (Brendel et al. 2018), which seeks a small L2 change from the model's decisions alone.
 
     It starts from another of the images, or from noise.
 
@@ -40,18 +42,37 @@ class Boundary(Attack):
     steps: int = 25_000
 
     def run(self, job: Job) -> None:
-        _walk(job, job.judge_clean(), self.steps)
+        _walk(_RandomWalk, job, job.judge_clean(), self.steps)
+
+
+@dataclass(frozen=True)
+class GuidedBoundary(Boundary):
+    """Boundary Attack that learns from every answer, and so needs several times fewer queries.
+
+    It mixes coarse and fine noise, and leans each step toward an estimate of the boundary's normal. The audit uses it.
+
+    Args:
+        steps: The most queries for each image, after a start is found.
+
+    Raises:
+        InputError: `steps` is not a whole number above 0.
+    """
+
+    name = "guided-boundary"
+
+    def run(self, job: Job) -> None:
+        _walk(_GuidedWalk, job, job.judge_clean(), self.steps)
 
 
 def search_by_decisions(job: Job, index: Tensor, queries: int) -> None:
     """Boundary Attack on the images `index`, for any threat with a radius. The judge projects what it finds."""
-    found, threat = _walk(job, index, queries), job.judge.threat
+    found, threat = _walk(_GuidedWalk, job, index, queries), job.judge.threat
     # The shortest way to the boundary points along the gradient, so one full step that way may fit the threat better.
     if len(origin := job.judge.images[found.images]):
         job.judge.offer(found.images, threat.step(origin, found.best - origin, threat.eps))
 
 
-def _walk(job: Job, index: Tensor, steps: int) -> Found:
+def _walk(kind: Callable[[Job, int, Tensor], Algorithm[Any]], job: Job, index: Tensor, steps: int) -> Found:
     """Walk from the nearest misclassified image or noise, moved up to the boundary, where an image has such a start."""
     pool, origin = job.judge.images, job.judge.images[index]
     noise = torch.rand(STARTS, *pool.shape[1:], generator=job.generator, device=pool.device, dtype=pool.dtype)
@@ -65,7 +86,7 @@ def _walk(job: Job, index: Tensor, steps: int) -> Found:
         distance = torch.cdist(origin.flatten(1), candidates.flatten(1)).masked_fill_(~usable, torch.inf)
         fresh = usable.any(1) & ~found
         starts[fresh], found = candidates[distance.argmin(1)[fresh]], found | fresh
-    return search(_Walk(job, steps, tighten(job, index[found], starts[found], 0, 8)), index[found])
+    return search(kind(job, steps, tighten(job, index[found], starts[found], 0, 8)), index[found])
 
 
 class _State(DistanceState):
@@ -74,14 +95,65 @@ class _State(DistanceState):
     checked_cost: Tensor
 
 
-class _Walk(MinimumNorm[_State]):
+class _RandomState(DistanceState):
+    sideways: Tensor  # the sizes of the two parts of a step, as shares of the distance
+    inward: Tensor
+    hits: Tensor  # for each part, the trials that stayed adversarial since its last review
+
+
+class _RandomWalk(MinimumNorm[_RandomState]):
     """A step goes sideways on the sphere around the image, and a little toward it; it is kept if it still fools.
 
-    Every answer also tells on which side of the last sideways step the boundary lies. Their running sum estimates
-    the boundary's normal, and later steps lean along it. All images share a step's noise, so drawing costs nothing.
+    Every tenth step, the sideways part is also tried alone, and both trials are counted to adapt the two sizes. All
+    images share a step's noise, so drawing costs nothing.
     """
 
-    needs_gradient = False
+    needs_gradient, finishes = False, True
+
+    def __init__(self, job: Job, steps: int, starts: Tensor) -> None:
+        super().__init__(job, steps)
+        self.starts = starts
+
+    def init(self, index: Tensor) -> _RandomState:
+        state = _RandomState(self.job, index, self.starts)
+        state.threat, state.hits = L2(), state.cost.new_zeros(len(index), 2)
+        state.sideways = state.inward = torch.full_like(state.cost, 0.01)
+        return state
+
+    def finished(self, state: _RandomState, number: int) -> Tensor:
+        if number and number % 10 == 0:
+            state.hits = state.hits + F.pad((state.margin < 0)[:, None], (1, 0))
+            for part, (trials, low, high) in enumerate(((100, 0.2, 0.5), (30, 0.1, 0.25))):
+                if number % (10 * trials) == 0:
+                    rate = state.hits[:, part] / trials
+                    factor, state.hits[:, part] = 1.5 ** ((rate > high).to(rate) - (rate < low).to(rate)), 0
+                    state.sideways, state.inward = state.sideways * factor ** (1 - part), state.inward * factor
+        return state.inward < 1e-7
+
+    def step(self, state: _RandomState, number: int) -> Tensor:
+        change, distance = state.best - state.origin, state.cost.nan_to_num(0, 0).clamp_min_(1e-12)
+        noise = torch.randn(change.shape[1:], generator=self.job.generator, device=change.device, dtype=change.dtype)
+        along = change.flatten(1) @ noise.flatten() / distance.square()
+        noise = torch.addcmul(noise, change, per_image(along, change), value=-1)
+        change.addcmul_(noise, per_image(state.sideways * distance / l2_norm(noise).clamp_min_(TINY), noise))
+        aside = torch.addcmul(state.origin, change, per_image((1 + state.sideways.square()).rsqrt_(), change)).clamp_(
+            0, 1
+        )
+        if number % 10 == 9:
+            fooled = self.job.margin(self.job.view.scores(aside), state.classes) < 0
+            state.hits = state.hits + F.pad(fooled[:, None], (0, 1))
+        change = aside.sub_(state.origin)
+        scale = (distance * (1 - state.inward) / l2_norm(change).clamp_min_(TINY)).clamp_(0, 1)
+        return change.mul_(per_image(scale, change)).add_(state.origin).clamp_(0, 1)
+
+
+class _GuidedWalk(MinimumNorm[_State]):
+    """Every answer also tells on which side of the last sideways step the boundary lies.
+
+    Their running sum estimates the boundary's normal, and later steps lean along it.
+    """
+
+    needs_gradient, finishes = False, True
     grains: Tensor  # of each of the noises at hand
 
     def __init__(self, job: Job, steps: int, starts: Tensor) -> None:
@@ -97,9 +169,9 @@ class _Walk(MinimumNorm[_State]):
         state.normal, state.side = torch.zeros_like(state.x), torch.full_like(state.cost, 0.05)
         return state
 
-    def finished(self, state: _State, number: int) -> Tensor | None:
+    def finished(self, state: _State, number: int) -> Tensor:
         if number % 500:
-            return None
+            return ~state.active
         before, state.checked_cost = state.checked_cost, state.cost
         return state.cost > 0.998 * before
 

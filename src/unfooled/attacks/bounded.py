@@ -4,7 +4,6 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
@@ -13,7 +12,7 @@ from unfooled.attacks.job import Job
 from unfooled.gradients import losses
 from unfooled.runtime.view import Loss
 
-LOSSES: dict[str, Loss] = {"ce": losses.log_odds, "margin": losses.margin_loss, "dlr": losses.logit_ratio}
+LOSSES: dict[str, Loss] = {"ce": losses.cross_entropy, "margin": losses.margin_loss, "dlr": losses.logit_ratio}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +21,7 @@ class BoundedAttack(Attack):
 
     restarts: int = 1
     early_stop: bool = True
-    give_up: bool = True
+    give_up: bool = False
 
     @abstractmethod
     def algorithm(self, job: Job) -> Algorithm[Any]:
@@ -30,16 +29,13 @@ class BoundedAttack(Attack):
 
     def run(self, job: Job) -> None:
         index = job.judge_clean()
-        for _ in range(self.restarts):
-            if len(index):
-                search(self.algorithm(job), index)
-            if self.early_stop:
-                index = job.judge.survivors
+        for restart in range(self.restarts):
+            index = job.judge.survivors if restart and self.early_stop else index
+            search(self.algorithm(job), index)
 
 
 class BoundedState(AttackState):
     checked_cost: Tensor  # at the last look at the row's progress
-    stalled: Tensor  # at any such look
 
 
 State = TypeVar("State", bound=BoundedState)
@@ -54,38 +50,16 @@ class Bounded(Algorithm[State]):
     def __init__(self, job: Job, steps: int, attack: BoundedAttack) -> None:
         super().__init__(job, steps)
         self.early_stop, self.give_up = attack.early_stop, attack.early_stop and attack.give_up and job.view.exact
-        self.window = max(4, round(steps / 10))
+        self.finishes, self.window = self.give_up, max(4, round(steps / 10))
 
-    def finished(self, state: State, number: int) -> Tensor | None:
-        if number == 0:
-            state.checked_cost, state.stalled = state.cost, ~state.active
+    def finished(self, state: State, number: int) -> Tensor:
         if not self.give_up or number % self.window:
-            return None
-        progress, state.checked_cost = state.checked_cost - state.cost, state.cost
+            return ~state.active
+        progress, state.checked_cost = (state.checked_cost if number else state.cost) - state.cost, state.cost
         if number < max(2 * self.window, self.least_steps * self.steps):
-            return None
+            return ~state.active
         left = 1 - number / self.steps
         stalled = state.cost > progress * left * self.steps / self.window
-        state.stalled = state.stalled | stalled
         # On some models a margin drops suddenly after a long standstill. The largest recent drop of any shows how far.
         reach = (state.first_margin - state.cost).clamp_min(10 * progress.nan_to_num(0, 0, 0).max())
         return stalled & (state.cost > self.late_gain * left * reach)
-
-
-class Ascent(Bounded[State]):
-    """A bounded algorithm that climbs a loss. Where cross-entropy stalls, it spends the remaining steps on the margin.
-
-    Cross-entropy pulls toward all other classes at once, which often ends just short of any one of them.
-    """
-
-    def __init__(self, job: Job, steps: int, attack: BoundedAttack, loss: str) -> None:
-        super().__init__(job, steps, attack)
-        self.first_loss = LOSSES[loss]
-
-    def _loss(self, scores: Tensor, classes: Tensor, stalled: Tensor) -> Tensor:
-        if not stalled.any():
-            return self.first_loss(scores, classes)
-        return torch.where(stalled, losses.margin_loss(scores, classes), self.first_loss(scores, classes))
-
-    def loss(self, state: State) -> tuple[Loss, Tensor, Tensor]:
-        return self.job.judge.goal.loss(self._loss), state.classes, getattr(state, "stalled", ~state.active)

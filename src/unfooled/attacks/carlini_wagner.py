@@ -11,7 +11,7 @@ from unfooled.attacks.engine import search
 from unfooled.attacks.job import Job
 from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, refine
 from unfooled.threats import L2
-from unfooled.threats.geometry import l2_norm, per_image, where, where_images
+from unfooled.threats.geometry import l2_norm, per_image, where_images
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class CarliniWagner(Attack):
         constant: The first value of c.
         confidence: The margin by which an example must be misclassified, which is the paper's κ.
         adaptive: Let a round go on from where the last one ended, size its steps to each image's distance, and end
-            when it stops gaining. Otherwise each starts from the clean image and takes all its steps, as in the paper.
+            when it stops gaining. That is faster, but no part of the published attack.
 
     Raises:
         InputError: A setting is out of range.
@@ -40,7 +40,7 @@ class CarliniWagner(Attack):
     rounds: int = 9
     constant: float = 1e-3
     confidence: float = 0.0
-    adaptive: bool = True
+    adaptive: bool = False
 
     def run(self, job: Job) -> None:
         index, job.confidence = job.judge_clean(), self.confidence
@@ -59,8 +59,9 @@ class _State(DistanceState):
     c: Tensor
     low: Tensor  # the bounds of the search for c
     high: Tensor
+    first_gradient: Tensor
     won: Tensor  # this round has found an adversarial example
-    lowest: Tensor  # this round's objective
+    lowest: Tensor  # this round's objective: its lowest if `adaptive`, and otherwise its latest
     checked_lowest: Tensor
     estimate: Tensor  # of the distance to the boundary
 
@@ -68,10 +69,13 @@ class _State(DistanceState):
 class _Penalty(MinimumNorm[_State]):
     """Each image goes through its rounds at its own pace, so that none waits for the slowest of its batch."""
 
+    finishes = True
+
     def __init__(self, job: Job, attack: CarliniWagner) -> None:
         super().__init__(job, attack.steps * attack.rounds)
         self.attack = attack
-        self.window = min(5, attack.steps) if attack.adaptive else attack.steps
+        self.window = min(5, attack.steps) if attack.adaptive else max(attack.steps // 10, 1)
+        self.enough = 0.98 if attack.adaptive else 0.9999  # a round ends unless a window lowers its objective this much
         self.stretch = 1.1 if attack.adaptive else 1 + 1e-6  # of tanh, whose ends are never reached
 
     def init(self, index: Tensor) -> _State:
@@ -84,20 +88,19 @@ class _Penalty(MinimumNorm[_State]):
         state.lowest = state.checked_lowest = zero + math.inf
         return state
 
-    def finished(self, state: _State, number: int) -> Tensor | None:
+    def finished(self, state: _State, number: int) -> Tensor:
         if number == 0:
-            state.won = state.margin < 0
+            state.won, state.first_gradient = state.margin < 0, state.gradient
+            if not self.attack.adaptive:
+                state.checked_lowest = state.c * state.margin
             state.estimate = (state.margin / l2_norm(state.gradient)).nan_to_num(1e3).clamp(1e-6, 1e3)
             return state.won
         state.won = state.won | (state.margin < 0)
-        state.lowest = torch.minimum(state.lowest, state.distance.square() + state.c * state.margin.clamp_min(0))
-        if number % self.window:
-            return None
-        over = state.age >= self.attack.steps
-        if self.attack.adaptive:
-            over |= state.lowest > 0.98 * state.checked_lowest
-        state.checked_lowest = state.lowest
-        if over.any():
+        objective = state.distance.square() + state.c * state.margin.clamp_min(0)
+        state.lowest = torch.minimum(state.lowest, objective) if self.attack.adaptive else objective
+        if number % self.window == 0:
+            over = (state.age >= self.attack.steps) | (state.lowest > self.enough * state.checked_lowest)
+            state.checked_lowest = state.lowest
             self._next_round(state, over)
         return state.round >= self.attack.rounds
 
@@ -108,14 +111,14 @@ class _Penalty(MinimumNorm[_State]):
             over, torch.where(state.high.isinf(), 10 * state.c, (state.low + state.high) / 2), state.c
         )
         state.round, state.won, state.age = state.round + over, state.won & ~over, state.age * ~over
-        state.lowest = state.checked_lowest = state.lowest.masked_fill(over, math.inf)
         state.mean, state.square = (moment * per_image(~over, state.x) for moment in (state.mean, state.square))
-        if not self.attack.adaptive and len(fresh := where(over)):
-            again = _State(self.job, state.index[fresh])
-            self.evaluate(again, 0)
+        if self.attack.adaptive:
+            state.lowest = state.checked_lowest = state.lowest.masked_fill(over, math.inf)
+        else:  # back to the clean image, where the gradient is known
             state.w, state.x = where_images(over, state.first_w, state.w), where_images(over, state.origin, state.x)
-            state.gradient = state.gradient.index_copy(0, fresh, again.gradient)
+            state.gradient = where_images(over, state.first_gradient, state.gradient)
             state.margin = torch.where(over, state.first_margin, state.margin)
+            state.checked_lowest = torch.where(over, state.c * state.first_margin, state.checked_lowest)
 
     def step(self, state: _State, number: int) -> Tensor:
         slope = (

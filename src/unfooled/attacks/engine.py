@@ -3,15 +3,22 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unfooled.attacks.job import Job
 from unfooled.gradients import losses
+from unfooled.runtime.cuda_graphs import CudaGraph
+from unfooled.runtime.runner import Passes
 from unfooled.runtime.view import Loss
 from unfooled.threats.geometry import where, where_images
+
+CALLS_PER_WAIT = 6  # the least calls of the model between two compactions, each of which waits for the device
+GRAPHS: dict[str, Callable[[nn.Module], CudaGraph]] = {"cuda": CudaGraph}  # by the type of device
+WORTH_RECORDING = 20  # steps
 
 
 class AttackState:
@@ -25,6 +32,7 @@ class AttackState:
     gradient: Tensor
     margin: Tensor
     first_margin: Tensor
+    last_margin: Tensor  # while the row was active
     improved: Tensor  # whether `x` has just become `best`
 
     def __init__(self, job: Job, index: Tensor, x: Tensor | None = None) -> None:
@@ -39,10 +47,14 @@ class AttackState:
     def __len__(self) -> int:
         return self.index.shape[0]
 
+    def tensors(self) -> dict[str, Tensor]:
+        """All the state's tensors, by name."""
+        return {name: value for name, value in sorted(vars(self).items()) if isinstance(value, Tensor)}
+
     def take(self, rows: Tensor) -> Self:
         """The state of some `rows`."""
         taken = copy.copy(self)
-        vars(taken).update({name: t.index_select(0, rows) for name, t in vars(self).items() if isinstance(t, Tensor)})
+        vars(taken).update({name: t.index_select(0, rows) for name, t in self.tensors().items()})
         taken.threat = self.threat.select(rows)
         return taken
 
@@ -54,10 +66,12 @@ class Algorithm(ABC, Generic[State]):
     """What makes one attack differ from another: its start, its loss, its step, and when an image is finished."""
 
     early_stop = False  # finish an image at its first adversarial example
+    finishes = False  # `finished` may end an image too
     needs_gradient = True
 
     def __init__(self, job: Job, steps: int) -> None:
         self.job, self.steps = job, steps
+        self.waits = not job.view.exact  # each step waits for the device anyway, so compacting costs nothing
 
     @abstractmethod
     def init(self, index: Tensor) -> State:
@@ -74,19 +88,31 @@ class Algorithm(ABC, Generic[State]):
     def evaluate(self, state: State, number: int) -> None:
         """Set `scores`, `margin` and, unless no step will follow, `gradient`."""
         if self.needs_gradient and number < self.steps:
-            state.scores, gradient = self.job.view.gradient(state.x, *self.loss(state))
-            state.gradient = gradient.nan_to_num(0, 0, 0)
-        else:
-            state.scores = self.job.view.scores(state.x)
+            return self.differentiate(state)
+        state.scores = self.job.view.scores(state.x)
+        state.margin = self.job.margin(state.scores, state.classes).to(state.x.dtype)
+
+    def differentiate(self, state: State) -> None:
+        """Set `scores`, `margin` and `gradient`."""
+        state.scores, gradient = self.job.view.gradient(state.x, *self.loss(state))
+        state.gradient = gradient.nan_to_num(0, 0, 0)
         state.margin = self.job.margin(state.scores, state.classes).to(state.x.dtype)
 
     def cost(self, state: State) -> Tensor:
         """What the best point has least of."""
         return state.margin
 
-    def finished(self, state: State, number: int) -> Tensor | None:
-        """Which rows have no use for more steps."""
-        return None
+    def succeeded(self, state: State) -> Tensor:
+        """Which rows are at an adversarial example within the threat, by the view's scores."""
+        return state.margin < 0
+
+    def finished(self, state: State, number: int) -> Tensor:
+        """Which rows have no use for more steps. It is asked only if the algorithm `finishes`."""
+        raise NotImplementedError
+
+    def is_uniform(self, number: int) -> bool:
+        """Whether this step runs the same operations, with the same constants, as every other for which this holds."""
+        return False
 
 
 class Found(NamedTuple):
@@ -99,59 +125,97 @@ class Found(NamedTuple):
     last_margin: Tensor
 
 
-def search(algorithm: Algorithm[State], index: Tensor) -> Found:
-    """Run `algorithm` on the images `index`, which may repeat, and offer each image's best point to the judge."""
-    job = algorithm.job
+def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False) -> Found:
+    """Run `algorithm` on the images `index`, and offer each image's best point to the judge.
+
+    If `repeats`, an image may have several rows. No step waits for the device. Finished rows are masked, and are
+    dropped only after `CALLS_PER_WAIT` calls of the model, which is at once if a step takes many batches.
+    """
+    job, runner = algorithm.job, algorithm.job.view.runner
     if not len(index):
         return Found(index, job.judge.images[index], *job.judge.cost[index].expand(3, -1))
-    state = algorithm.init(index)
+    state, waited, iterate = algorithm.init(index), runner.calls, _Iteration(algorithm, repeats)
     found = Found(index, torch.empty_like(state.x), *state.cost.new_empty(3, len(state)))
-    repeats = len(state) > 1 and bool((index[1:] <= index[:-1]).any())
-    for number in range(algorithm.steps + 1):
-        algorithm.evaluate(state, number)
-        if number == 0:
-            state.first_margin = state.margin
-        _keep_best(state, algorithm.cost(state))
-        if number == algorithm.steps or job.expired:
+    iterate.observe(state, 0)
+    for number in range(algorithm.steps):
+        due = runner.calls - waited >= CALLS_PER_WAIT or algorithm.waits
+        if due and (algorithm.early_stop or algorithm.finishes):
+            rows, waited = where(state.active), runner.calls
+            # On a GPU a smaller batch saves little, and needs new plans and graphs, until it is half the size.
+            if len(rows) <= (len(state) // 2 if runner.pads else len(state) - 1):
+                _store(found, state)
+                state = state.take(rows)
+        if job.expired or not len(state):
             break
-        if (finished := algorithm.finished(state, number)) is not None:
-            state.active = state.active & ~finished
-        if algorithm.early_stop:
-            state.active = state.active & ~_broken(job, state, repeats)
-        if (finished is not None or algorithm.early_stop) and not state.active.all():
-            _store(found, state, where(~state.active))
-            if not len(state := state.take(where(state.active))):
-                break
-        state.x = algorithm.step(state, number)
-    _store(found, state, slice(None))
+        iterate(state, number)
+    _store(found, state)
     best = lowest(index, found.cost) if repeats else slice(None)
     job.judge.offer(index[best], found.best[best])
     return found
 
 
-def _keep_best(state: AttackState, cost: Tensor) -> None:
-    """Until a row has a finite cost, its best point is its latest."""
-    state.improved = cost < state.cost
-    state.best = where_images(state.improved | state.cost.isposinf(), state.x, state.best)
-    state.cost = torch.minimum(cost, state.cost)
+def _store(found: Found, state: AttackState) -> None:
+    for whole, part in zip(found[1:], (state.best, state.cost, state.first_margin, state.last_margin), strict=True):
+        whole.index_copy_(0, state.position, part)
 
 
-def _store(found: Found, state: AttackState, rows: Tensor | slice) -> None:
-    for whole, part in zip(found[1:], (state.best, state.cost, state.first_margin, state.margin), strict=True):
-        whole.index_copy_(0, state.position[rows], part[rows])
+class _Iteration(Generic[State]):
+    """One step, with the model's passes at the new points. On a GPU, uniform steps are replayed as a CUDA graph."""
 
+    def __init__(self, algorithm: Algorithm[State], repeats: bool) -> None:
+        self.algorithm, self.job, self.repeats, view = algorithm, algorithm.job, repeats, algorithm.job.view
+        self.graph, kind = None, GRAPHS.get(self.job.judge.images.device.type)
+        if kind and view.exact and isinstance(view.model, nn.Module) and algorithm.steps >= WORTH_RECORDING:
+            self.graph = kind(view.model)
+        self.spent: dict[int, tuple[Passes, int]] = {}  # by one step, for each number of rows
 
-def _broken(job: Job, state: AttackState, repeats: bool) -> Tensor:
-    """The rows whose image is broken. An exact view is believed until the search ends; another is checked now."""
-    claimed = state.margin < 0
-    if (job.view.exact and not repeats) or not claimed.any():
-        return claimed
-    if job.view.exact:
-        return torch.isin(state.index, state.index[claimed])
-    rows = where(claimed)
-    rows = rows[lowest(state.index[rows], state.margin[rows])]
-    job.judge.offer(state.index[rows], state.x[rows])
-    return job.judge.broken[state.index]
+    def __call__(self, state: State, number: int) -> None:
+        if not (self.graph and number + 1 < self.algorithm.steps and self.algorithm.is_uniform(number)):
+            return self._advance(state, number)
+        given, runner = state.tensors(), self.job.view.runner
+
+        def function(*tensors: Tensor) -> dict[str, Tensor]:
+            vars(twin := copy.copy(state)).update(zip(given, tensors, strict=True))
+            self._advance(twin, number)
+            return {name: each.clone() for name, each in twin.tensors().items()}  # no result may be an input too
+
+        passes, calls = runner.passes, runner.calls
+        vars(state).update(self.graph(function, *given.values()))
+        spent = self.spent.setdefault(len(state), (runner.passes - passes, runner.calls - calls))
+        runner.passes, runner.calls = passes + spent[0], calls + spent[1]  # a replay counts nothing by itself
+
+    def _advance(self, state: State, number: int) -> None:
+        state.x = self.algorithm.step(state, number)
+        self.observe(state, number + 1)
+
+    def observe(self, state: State, number: int) -> None:
+        """Run the model, keep the best points, and mask what is finished. With no finite cost, the latest is best."""
+        algorithm, active = self.algorithm, state.active
+        algorithm.evaluate(state, number)
+        if number == 0:
+            state.first_margin = state.last_margin = state.margin
+        cost = algorithm.cost(state)
+        state.improved = (cost < state.cost).logical_and_(active)
+        state.best = where_images(state.cost.isposinf().logical_and_(active) | state.improved, state.x, state.best)
+        state.cost = torch.where(state.improved, cost, state.cost)
+        state.last_margin = torch.where(active, state.margin, state.last_margin)
+        if number < algorithm.steps:
+            if algorithm.early_stop:
+                state.active = active & ~self._broken(state)
+            if algorithm.finishes:
+                state.active = state.active & ~algorithm.finished(state, number)
+
+    def _broken(self, state: State) -> Tensor:
+        """The rows whose image is broken. An exact view is believed until the search ends; another is checked now."""
+        judge, claimed = self.job.judge, self.algorithm.succeeded(state)
+        if self.job.view.exact:
+            if not self.repeats:
+                return claimed
+            return torch.zeros_like(judge.cost).index_add_(0, state.index, claimed.to(judge.cost))[state.index] > 0
+        if len(rows := where(claimed & state.active)):
+            rows = rows[lowest(state.index[rows], state.margin[rows])] if self.repeats else rows
+            judge.offer(state.index[rows], state.x[rows])
+        return judge.broken[state.index]
 
 
 def lowest(index: Tensor, values: Tensor) -> Tensor:

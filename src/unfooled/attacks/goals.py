@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from unfooled.gradients import losses
-from unfooled.runtime.view import Loss
+from unfooled.runtime.view import ClosedFormLoss, Loss
 
 
 class Goal:
@@ -38,7 +38,14 @@ class Targeted(Goal):
         return answers == classes
 
     def loss(self, leaving: Loss) -> Loss:
-        return lambda *arguments: -leaving(*arguments)
+        def negated(function: Loss) -> Loss:
+            return lambda *arguments: -function(*arguments)
+
+        return (
+            ClosedFormLoss(negated(leaving.slope), negated(leaving))
+            if isinstance(leaving, ClosedFormLoss)
+            else negated(leaving)
+        )
 
 
 UNTARGETED, TARGETED = Goal(), Targeted()

@@ -10,7 +10,6 @@ from torch import Tensor
 from unfooled.attacks.judge import Judge
 from unfooled.runtime.prediction import magnitude
 from unfooled.runtime.view import View
-from unfooled.threats.geometry import where
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Job:
     judge: Judge
     view: View
     generator: torch.Generator
-    slack: float | None = None
+    slack: Tensor | None = None
     confidence: float = 0.0
     deadline: float = math.inf
 
@@ -50,19 +49,14 @@ class Job:
             The goal's margin, plus `slack` and `confidence`.
         """
         if self.slack is None:
-            self.slack = self.view.info.rounding * float(magnitude(scores).median())
-        return self.judge.goal.margin(scores, classes).add_(self.slack + self.confidence)
+            self.slack = self.view.info.rounding * magnitude(scores).median()
+        return self.judge.goal.margin(scores, classes).add_(self.slack).add_(self.confidence)
 
     def judge_clean(self) -> Tensor:
-        """Let the judge see the images that may be broken as they are.
+        """Let the judge see the images as they are.
 
         Returns:
             The indices of the images that are left to attack.
         """
-        judge = self.judge
-        if self.view.exact:
-            margin = self.margin(self.view.scores(judge.images), judge.classes)
-            judge.offer_clean(where(margin <= 2 * (self.slack or 0)))
-        else:
-            judge.offer_clean(judge.indices)
-        return judge.survivors
+        self.judge.offer_clean(self.judge.indices)
+        return self.judge.survivors

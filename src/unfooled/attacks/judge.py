@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from unfooled.attacks.goals import UNTARGETED, Goal
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
-from unfooled.threats.geometry import where
+from unfooled.threats.geometry import where, where_images
 
 
 class Verdict(NamedTuple):
@@ -48,11 +49,12 @@ class Judge:
         draws: int = 1,
     ) -> None:
         self.real, self.images, self.classes, self.threat = real, images, classes, threat
-        self.goal, self.smallest, self.draws = goal, smallest, draws
+        self.goal, self.smallest, self.draws, self.saw_all = goal, smallest, draws, False
         self.indices = torch.arange(len(images), device=images.device)
         self._examples, self._predictions = images.clone(), classes.clone()
         self._fooled = images.new_full((len(images),), -1)
         self._cost = torch.full_like(self._fooled, math.inf)
+        self._on_host: np.ndarray | None = np.full(len(images), -1.0)
 
     @property
     def examples(self) -> Tensor:
@@ -82,7 +84,14 @@ class Judge:
     @property
     def survivors(self) -> Tensor:
         """The indices of the images that are not broken."""
-        return where(self._fooled < 1)
+        return torch.from_numpy(np.flatnonzero(self.fooled_on_host < 1)).to(self.images.device)
+
+    @property
+    def fooled_on_host(self) -> np.ndarray:
+        """`fooled` as an array. It waits for the device only once after each change."""
+        if self._on_host is None:
+            self._on_host = self._fooled.double().cpu().numpy().copy()
+        return self._on_host
 
     def verdict(self, x: Tensor, classes: Tensor, draws: int = 1) -> Verdict:
         """Run the real model, and record nothing.
@@ -134,8 +143,8 @@ class Judge:
         threat = self.threat.select(index)
         origin = self.images if index is self.indices else self.images.index_select(0, index)
         x = proposals.clamp(0, 1) if threat.radius is None else threat.project(proposals, origin)
-        if not x.sum().isfinite():  # NaN is no image, so such a proposal counts as no change
-            x = torch.where(x.isfinite().flatten(1).all(1).view(-1, 1, 1, 1), x, origin)
+        # NaN is no image, so such a proposal counts as no change.
+        x = where_images(x.sum((1, 2, 3)).isfinite(), x.nan_to_num(0, 0, 0).to(origin), origin)
         fooled, cost, answer = self._screened(x, self.classes[index])
         broke, before = fooled == 1, self._fooled[index]
         if self.smallest:
@@ -143,10 +152,10 @@ class Judge:
         better = (fooled > before) | ((fooled == before) & (cost < self._cost[index]))
         if threat.radius is None:  # a change that fails is of no use: the image stays as it was
             better &= broke | (threat.measure(x - origin) == 0)
-        if not better.all():
-            index, x, fooled, cost, answer = (each[better] for each in (index, x, fooled, cost, answer))
-        self._examples.index_copy_(0, index, x)
-        self._fooled[index], self._cost[index], self._predictions[index] = fooled, cost, answer
+        self._examples.index_copy_(0, index, where_images(better, x, self._examples.index_select(0, index)))
+        for whole, part in (self._fooled, fooled), (self._cost, cost), (self._predictions, answer):
+            whole.index_copy_(0, index, torch.where(better, part, whole[index]))
+        self._on_host, self.saw_all = None, self.saw_all or len(index) == len(self.images)
         return broke
 
     def offer_clean(self, index: Tensor) -> None:
@@ -155,7 +164,7 @@ class Judge:
         Args:
             index: Which images.
         """
-        self.offer(index, self.images.index_select(0, index))
+        self.offer(index, self.images if index is self.indices else self.images.index_select(0, index))
 
     def keep_clean_mistakes(self, index: Tensor) -> None:
         """Let an image that was wrong from the start stay broken, even where its example repaired it.
@@ -176,4 +185,5 @@ class Judge:
             The new verdict, which replaces `fooled` and `predictions`.
         """
         self._fooled, _, self._predictions = verdict = self.verdict(self._examples, self.classes, draws)
+        self._on_host = None
         return verdict

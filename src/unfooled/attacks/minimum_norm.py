@@ -8,8 +8,10 @@ from torch import Tensor
 
 from unfooled.attacks.engine import Algorithm, AttackState, Found
 from unfooled.attacks.job import Job
-from unfooled.threats import L2
-from unfooled.threats.geometry import l1_norm, unblocked, where, where_images
+from unfooled.gradients import losses
+from unfooled.threats.geometry import TINY, where, where_images
+
+STEEPER = 4  # how much steeper than the likeliest wrong class's gradient another class's is assumed to be, at most
 
 
 class DistanceState(AttackState):
@@ -26,13 +28,36 @@ class MinimumNorm(Algorithm[State]):
         state.distance = state.threat.measure(state.x - state.origin)
         return state.distance.masked_fill(state.margin >= 0, math.inf)
 
-    def free_gradient(self, state: State) -> Tensor:
-        """The part of the gradient that [0, 1] lets an image follow, or faint noise where that is nothing."""
-        gradient = unblocked(state.x, state.gradient)
-        flat = l1_norm(gradient) == 0
-        if not flat.any():
-            return gradient
-        return where_images(flat, L2(1e-3).sample(state.x, self.job.generator) - state.x, gradient)
+    def nearest_boundary(self, state: State, candidates: int, most: int | None = None) -> tuple[Tensor, Tensor]:
+        """The margin over the class whose linearised boundary is nearest, and the gradient that lowers it.
+
+        `state` has them for the likeliest wrong class. Of the other `candidates`, those with over `STEEPER` times its
+        margin are skipped. `most` limits the pairs of a row and a class in place of that test, which has to wait.
+        """
+        ranked, margins = losses.ranked_others(state.scores, state.classes, max(candidates - 1, 1))
+        if self.job.judge.goal.targeted or ranked.shape[1] == 1:
+            return state.margin, state.gradient
+        margins = margins.to(state.x.dtype).add_(state.margin[:, None] - margins[:, :1].clone()).nan_to_num_(math.inf)
+        ratios = (margins[:, 1:] / margins[:, :1]).abs_().masked_fill_(~state.active[:, None], math.inf).flatten()
+        pairs = where(ratios < STEEPER) if most is None else ratios.topk(min(most, len(ratios)), largest=False).indices
+        if not len(pairs):
+            return state.margin, state.gradient
+        rows, ranks = pairs // (ranked.shape[1] - 1), pairs % (ranked.shape[1] - 1) + 1
+        _, more = self.job.view.gradient(state.x[rows], losses.targeted_loss, state.classes[rows], ranked[rows, ranks])
+        gradients, own = (
+            torch.cat([state.gradient, more.nan_to_num(0, 0, 0)]),
+            torch.arange(len(state), device=rows.device),
+        )
+        found = torch.cat([state.margin, margins[rows, ranks]])
+        distances = found.abs() / state.threat.dual(gradients).clamp_min_(TINY)
+        places = torch.cat([own, rows]), torch.cat([0 * own, ranks])
+        nearest = torch.full_like(margins, math.inf).index_put_(places, distances).argmin(1, keepdim=True)
+        chosen = (
+            torch.zeros_like(ranked)
+            .index_put_(places, torch.arange(len(found), device=rows.device))
+            .gather(1, nearest)[:, 0]
+        )
+        return found[chosen], gradients[chosen]
 
 
 def tighten(job: Job, index: Tensor, examples: Tensor, least: float, halvings: int) -> Tensor:

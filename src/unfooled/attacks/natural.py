@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -162,7 +162,7 @@ class _Grid(Attack):
             x = judge.images[index]
             for name, amount in point.items():
                 x = TRANSFORMATIONS[name](x, amount)
-            claimed = where(job.margin(job.view.scores(x), judge.classes[index]) <= 2 * (job.slack or 0))
+            claimed = where(job.margin(job.view.scores(x), judge.classes[index]) <= 2 * cast(Tensor, job.slack))
             judge.offer(index[claimed], x[claimed])
             index = judge.survivors
 

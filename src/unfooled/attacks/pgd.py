@@ -1,18 +1,22 @@
 """Projected gradient descent (Madry et al. 2018)."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from unfooled.attacks.bounded import Ascent, BoundedAttack, BoundedState
+from unfooled.attacks.bounded import LOSSES, Bounded, BoundedAttack, BoundedState
 from unfooled.attacks.job import Job
+from unfooled.runtime.view import Loss
+
+LONGEST_CYCLE = 64  # steps
 
 
 @dataclass(frozen=True)
 class PGD(BoundedAttack):
-    """Projected gradient descent: steps of one size from a random start.
+    """Projected gradient descent (Madry et al. 2018): steps of one size from a random start.
 
     Args:
         steps: The number of gradient steps.
@@ -22,7 +26,8 @@ class PGD(BoundedAttack):
         restarts: How many random starts an image gets, until one succeeds.
         early_stop: End an image at its first success. Otherwise every image gets every step, and the strongest point
             is kept.
-        give_up: Drop an image when its margin falls too slowly to reach zero in the remaining steps.
+        give_up: Drop an image when its margin falls too slowly to reach zero in the remaining steps. That saves time,
+            but is no part of the published attack, and can miss an image that would have broken late.
 
     Raises:
         InputError: A setting is out of range.
@@ -39,18 +44,53 @@ class PGD(BoundedAttack):
         return _PGD(job, self)
 
 
-class _PGD(Ascent[BoundedState]):
-    def __init__(self, job: Job, attack: PGD) -> None:
-        super().__init__(job, attack.steps, attack, attack.loss)
-        self.attack = attack
+class _State(BoundedState):
+    visited: Tensor  # a hash of each of the latest points
 
-    def init(self, index: Tensor) -> BoundedState:
-        state = BoundedState(self.job, index)
+
+class _PGD(Bounded[_State]):
+    """Steps along signs stay on a grid, so they soon come back to a point. From there they cycle, and find nothing."""
+
+    def __init__(self, job: Job, attack: PGD) -> None:
+        super().__init__(job, attack.steps, attack)
+        self.attack, self.objective, image = attack, job.judge.goal.loss(LOSSES[attack.loss]), job.judge.images[:1]
+        self.ends_cycles = self.early_stop and job.judge.threat.separable
+        self.finishes |= self.ends_cycles
+        if self.ends_cycles:
+            self.factors = _odd_numbers(image.nbytes // 4, image.device)
+
+    def init(self, index: Tensor) -> _State:
+        state = _State(self.job, index)
         if self.attack.random_start:
-            # Well inside the threat: from its surface, L2 steps spend most of the run undoing the noise.
-            state.x = torch.lerp(state.origin, state.threat.sample(state.origin, self.job.generator), 0.4)
+            state.x = state.threat.sample(state.origin, self.job.generator)
+        state.visited = index.new_full((len(index), min(self.steps, LONGEST_CYCLE)), -(2**62))
         return state
 
-    def step(self, state: BoundedState, number: int) -> Tensor:
-        size = self.attack.step_size or state.threat.path_length * state.threat.radii / self.steps
-        return state.threat.ascend(state.x, state.gradient, size, state.origin, number / self.steps)
+    def loss(self, state: _State) -> tuple[Loss, Tensor]:
+        return self.objective, state.classes
+
+    def finished(self, state: _State, number: int) -> Tensor:
+        finished = super().finished(state, number)
+        if not self.ends_cycles:
+            return finished
+        # The margin is hashed too, since a random model gives another one at the same point.
+        point = (state.x.flatten(1).view(torch.int32) * self.factors).sum(1, keepdim=True)
+        point.add_(state.margin.float().view(torch.int32)[:, None], alpha=2**24)
+        finished = finished | (state.visited == point).any(1)
+        state.visited = torch.cat([point, state.visited[:, :-1]], 1)
+        return finished
+
+    def is_uniform(self, number: int) -> bool:
+        return not (self.give_up or self.job.judge.threat.sparse)
+
+    def step(self, state: _State, number: int) -> Tensor:
+        threat, size = state.threat, self.attack.step_size or state.threat.path_length * state.threat.radii / self.steps
+        if threat.sparse:  # Madry et al. give no step for such a threat, and a plain one would move a single pixel
+            return threat.ascend(state.x, state.gradient, size, state.origin, number / self.steps)
+        return threat.project(threat.step(state.x, state.gradient, size), state.origin)
+
+
+@cache
+def _odd_numbers(count: int, device: torch.device) -> Tensor:
+    """Random factors for a hash, whose products wrap around."""
+    return (torch.randint(2**31, (count,), generator=torch.Generator().manual_seed(0)) | 1).to(device, torch.int32)

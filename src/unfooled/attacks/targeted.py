@@ -6,19 +6,22 @@ the threat's. It therefore needs no useful gradient near the clean image, where 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from unfooled.attacks.base import Attack
 from unfooled.attacks.engine import Algorithm, AttackState, search
 from unfooled.attacks.job import Job
+from unfooled.errors import require_size
 from unfooled.gradients import losses
-from unfooled.gradients.soft_activations import SoftActivations
+from unfooled.gradients.soft_activations import SoftActivations, softened
 from unfooled.runtime.view import Loss
-from unfooled.threats.geometry import unit
+from unfooled.threats import Threat
+from unfooled.threats.geometry import per_image, uniform_noise, unit, where_images
 
 LAST_STEP, LAST_DAMPED_STEP = 0.05, 0.2  # radii
 FEWEST_DAMPED_STEPS = 6
@@ -27,34 +30,63 @@ SHRINK_SHARE = 0.4  # of the steps; after it the radius is the threat's
 
 
 @dataclass(frozen=True)
-class Settings:
-    """One run of a gradient attack.
+class TargetedPGD(Attack):
+    """The audit's own gradient attack: PGD on the margin over each of the likeliest wrong classes in turn.
 
-    Attributes:
-        steps: The number of gradient steps.
+    Its step size decays, and its first gradients are smoothed, so that they see past inactive units. Any
+    misclassification is a success. docs/algorithm.md has the details.
+
+    Args:
+        steps: The number of gradient steps toward each class.
         first_step: The first step's size, in radii. Later steps shrink along half a cosine.
-        width: The first width of the soft activations, which falls to 0.
-        momentum: The weight of earlier gradients in each step's direction.
-        start: The clean image, a random point of the threat, the best example so far, that example with a random
-            patch of it changed, or an image of the target class.
+        width: The first width of the smoothing, in standard deviations of each activation's input. It falls to 0.
+        momentum: The weight of earlier gradients in each step's direction, below 1.
+        start: The "clean" image, a "random" point of the threat, the "best" example so far, that example with a random
+            patch of it changed ("patched"), or another of the images, which is of the "target" class.
         first_radius: The radius that the search begins with, in radii. A start in the target class sets its own.
+        classes: How many wrong classes are tried. If the call gives `targets`, there is one run, toward those.
+
+    Raises:
+        InputError: A setting is out of range.
     """
 
-    steps: int
-    first_step: float = 1.0
-    width: float = 0.0
+    name = "targeted-pgd"
+
+    steps: int = 20
+    first_step: float = 1.5
+    width: float = 1.6
     momentum: float = 0.0
     start: Literal["clean", "random", "best", "patched", "target"] = "clean"
     first_radius: float = 1.0
+    classes: int = 9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_size("momentum", self.momentum, zero=True, most=0.999)
+
+    def run(self, job: Job) -> None:
+        judge, scores = job.judge, job.view.scores(job.judge.images)
+        if len(job.judge_clean()) and self.width:
+            job = replace(job, view=softened(job.view, judge.images, job.generator))
+        ranked = (
+            judge.classes[:, None]
+            if judge.goal.targeted
+            else losses.ranked_others(scores, judge.classes, self.classes)[0]
+        )
+        for targets in ranked.T:
+            index = judge.survivors
+            attack_targets(job, index, targets[index], self, scores.argmax(1))
 
 
-def attack_targets(job: Job, index: Tensor, targets: Tensor, settings: Settings, answers: Tensor) -> Tensor:
-    """Push the images `index`, which may repeat, toward `targets`, and offer the best points to the judge.
+def attack_targets(
+    job: Job, index: Tensor, targets: Tensor, settings: TargetedPGD, answers: Tensor, *, repeats: bool = False
+) -> Tensor:
+    """Push the images `index`, which may have `repeats`, toward `targets`, and offer the best points to the judge.
 
     `answers` holds the view's class for each of the job's clean images; starts in the target class are chosen by it.
     Returns each row's lowest margin over its target, which is negative if any wrong class won.
     """
-    return search(_TargetedPGD(job, settings, targets, answers), index).cost
+    return search(_Algorithm(job, settings, targets, answers), index, repeats=repeats).cost
 
 
 class _State(AttackState):
@@ -65,9 +97,9 @@ class _State(AttackState):
     damping: Tensor  # each pixel's share of the step size
 
 
-def _patched(job: Job, best: Tensor, origin: Tensor) -> Tensor:
+def _patched(job: Job, threat: Threat, best: Tensor, origin: Tensor) -> Tensor:
     """`best` with a rectangle made lighter or darker than `origin`. Gradients alone can't leave a local optimum."""
-    threat, (count, channels, height, width) = job.judge.threat, best.shape
+    count, channels, height, width = best.shape
     draw = partial(torch.rand, generator=job.generator, device=best.device)
 
     def band(length: int) -> Tensor:
@@ -76,7 +108,7 @@ def _patched(job: Job, best: Tensor, origin: Tensor) -> Tensor:
         return ((torch.arange(length, device=best.device) + 0.5) / length - centre).abs() <= size / 2
 
     inside = band(height)[:, None, :, None] & band(width)[:, None, None, :]
-    patch = threat.step(origin, (inside * (draw(count, channels, 1, 1) - 0.5).sign()).to(best), threat.eps)
+    patch = threat.step(origin, (inside * (draw(count, channels, 1, 1) - 0.5).sign()).to(best), threat.radii)
     return threat.project(torch.where(inside, patch, best), origin)
 
 
@@ -86,15 +118,13 @@ def _in_target_class(job: Job, state: _State, answers: Tensor) -> Tensor:
     distances = torch.cdist(state.origin.flatten(1), images.flatten(1))
     chance = torch.rand(distances.shape, generator=job.generator, device=images.device)
     nearest, chosen = (distances * (1 + 0.3 * chance)).masked_fill_(answers != state.target[:, None], math.inf).min(1)
-    starts, missing = images[chosen], nearest.isinf()
-    starts[missing] = starts[missing].uniform_(generator=job.generator)
-    return starts
+    return where_images(nearest.isinf(), uniform_noise(state.origin, job.generator).abs_(), images[chosen])
 
 
-class _TargetedPGD(Algorithm[_State]):
+class _Algorithm(Algorithm[_State]):
     """A row's cost is its margin over its target class, or over the best class once the image is misclassified."""
 
-    def __init__(self, job: Job, settings: Settings, targets: Tensor, answers: Tensor) -> None:
+    def __init__(self, job: Job, settings: TargetedPGD, targets: Tensor, answers: Tensor) -> None:
         super().__init__(job, settings.steps)
         self.settings, self.targets, self.answers = settings, targets, answers
         self.early_stop = job.judge.draws == 1  # one draw's mistake is no place to stop
@@ -105,20 +135,22 @@ class _TargetedPGD(Algorithm[_State]):
     def init(self, index: Tensor) -> _State:
         job, start, state = self.job, self.settings.start, _State(self.job, index)
         threat, state.target = state.threat, self.targets
-        state.first_radius = torch.full_like(state.cost, self.settings.first_radius * threat.eps)
+        state.first_radius = torch.zeros_like(state.cost) + self.settings.first_radius * threat.radii
         if start == "random":
             state.x = threat.sample(state.origin, job.generator)
         elif start == "best":
             state.x = job.judge.examples[index]
         elif start == "patched":
-            state.x = _patched(job, job.judge.examples[index], state.origin)
+            state.x = _patched(job, threat, job.judge.examples[index], state.origin)
         elif start == "target":
             state.x = _in_target_class(job, state, self.answers)
-            state.first_radius = threat.measure(state.x - state.origin).clamp_min(threat.eps)
+            state.first_radius = threat.measure(state.x - state.origin).clamp_min(threat.radii)
         return state
 
-    def loss(self, state: _State) -> tuple[Loss, Tensor, Tensor]:
-        return losses.targeted_loss, state.classes, state.target
+    def loss(self, state: _State) -> tuple[Loss, *tuple[Tensor, ...]]:
+        return (
+            super().loss(state) if self.job.judge.goal.targeted else (losses.targeted_loss, state.classes, state.target)
+        )
 
     def evaluate(self, state: _State, number: int) -> None:
         if isinstance(model := self.job.view.model, SoftActivations):
@@ -128,12 +160,13 @@ class _TargetedPGD(Algorithm[_State]):
     def cost(self, state: _State) -> Tensor:
         if self.outside:
             state.margin = torch.full_like(state.margin, math.inf)
+        if self.outside or self.job.judge.goal.targeted:
             return state.margin
         margin = losses.targeted_loss(state.scores, state.target, state.classes).to(state.margin.dtype).nan_to_num(0)
         return torch.where(state.margin < 0, state.margin, margin)
 
     def step(self, state: _State, number: int) -> Tensor:
-        settings, done, eps = self.settings, number / self.steps, state.threat.eps
+        settings, done, eps = self.settings, number / self.steps, state.threat.radii
         last = LAST_DAMPED_STEP if self.damped else LAST_STEP
         size = eps * (last + (settings.first_step - last) * (1 + math.cos(math.pi * done)) / 2)
         gradient = state.gradient
@@ -142,12 +175,12 @@ class _TargetedPGD(Algorithm[_State]):
             gradient = state.trend = torch.lerp(gradient, state.trend, settings.momentum) if number else gradient
         self.outside = self.shrinks and done < SHRINK_SHARE
         threat = (
-            state.threat.with_radius(eps * (state.first_radius / eps) ** (1 - done / SHRINK_SHARE))
+            state.threat.with_radius(eps * (state.first_radius / eps).nan_to_num_(1, 1) ** (1 - done / SHRINK_SHARE))
             if self.outside
             else state.threat
         )
         if self.damped:
-            x = torch.add(state.x, self._damped_signs(state, gradient.sign(), number), alpha=size)
+            x = torch.addcmul(state.x, self._damped_signs(state, gradient.sign(), number), per_image(size, state.x))
             return threat.project(x, state.origin)
         return threat.ascend(state.x, gradient, size, state.origin, done)
 

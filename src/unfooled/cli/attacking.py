@@ -11,7 +11,10 @@ from unfooled.cli import options
 from unfooled.cli.sources import DataOptions, ModelOptions
 from unfooled.errors import InputError
 
-NAMES = "fgsm, bim, pgd, apgd, square, deepfool, carlini-wagner, fmn or boundary."
+NAMES = (
+    "fgsm, bim, pgd, apgd, apgd-t, targeted-pgd, square, guided-square, deepfool, fab, fmn, carlini-wagner, boundary "
+    "or guided-boundary."
+)
 
 
 def _surrogate(name: str, loading: ModelOptions, images: "uf.data.Split") -> Any:
@@ -41,6 +44,7 @@ def attack(
     steps: Annotated[int | None, Option(help="Steps, or queries. By default, the attack's own.")] = None,
     step_size: Annotated[str | None, Option(help="The size of a step, such as 2/255.")] = None,
     restarts: Annotated[int | None, Option(help="How many random starts to try.")] = None,
+    give_up: Annotated[bool, Option("--give-up", help="Save time by dropping images that seem out of reach.")] = False,
     confidence: Annotated[float | None, Option(help="Carlini-Wagner's kappa.")] = None,
     target: Annotated[str | None, Option(help="The name of the class to reach.")] = None,
     via: Annotated[str | None, Option(help="A second model, to transfer the attack from.")] = None,
@@ -59,7 +63,7 @@ def attack(
 
     length = None if step_size is None else options.number("--step-size", step_size)
     settings: dict[str, Any] = {"steps": steps, "step_size": length, "restarts": restarts, "confidence": confidence}
-    method = options.configured("attack", name, uf.attacks.ATTACKS, **settings)
+    method = options.configured("attack", name, uf.attacks.ATTACKS, **settings, give_up=give_up or None)
     threat = method.accept(options.threat(norm, eps))
     via_loading = ModelOptions(via_weights, via_mean, via_std, via_bgr, loading.device)
     if png and not out:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from unfooled.attacks.targeted import Settings
+from unfooled.attacks.targeted import TargetedPGD
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Round:
 
     name: str
     targets: int
-    settings: Settings
+    settings: TargetedPGD
     repeats: int = 1
     broad: bool = False
 
@@ -42,7 +42,7 @@ class Schedule:
     """
 
     targets: int
-    first_steps: Settings
+    first_steps: TargetedPGD
     rounds: tuple[Round, ...]
     restarts: tuple[Round, ...]
     patience: int
@@ -65,7 +65,7 @@ class Schedule:
         """The same effort for a sparse threat, such as L1, whose many local optima only many restarts get past."""
         return replace(
             self,
-            first_steps=Settings(2 * self.first_steps.steps, 1.5, width=1.6),
+            first_steps=TargetedPGD(2 * self.first_steps.steps, 1.5, width=1.6),
             rounds=SPARSE_ROUNDS[: len(self.rounds)],
             restarts=SPARSE_RESTARTS,
             patience=9 * self.patience,
@@ -82,41 +82,45 @@ def _shrinking(each: Round) -> Round:
     return replace(each, settings=replace(each.settings, first_radius=2.5))
 
 
-NARROW = Round("narrow smoothing", 1, Settings(12, 2, width=0.5))
-WIDE = Round("wide smoothing", 1, Settings(16, 1.8, width=1.6))
-MORE_CLASSES = Round("more classes", 4, Settings(18, 1.5, width=1.6, first_radius=2.5), broad=True)
-ALL_CLASSES = Round("all classes", 9, Settings(6, 1.5, width=1.6, start="random"))
-REFINEMENT = Round("refinement", 1, Settings(10, 0.4, start="best"))
+NARROW = Round("narrow smoothing", 1, TargetedPGD(12, 2, width=0.5))
+WIDE = Round("wide smoothing", 1, TargetedPGD(16, 1.8, width=1.6))
+MORE_CLASSES = Round("more classes", 4, TargetedPGD(18, 1.5, width=1.6, first_radius=2.5), broad=True)
+ALL_CLASSES = Round("all classes", 9, TargetedPGD(6, 1.5, width=1.6, start="random"))
+REFINEMENT = Round("refinement", 1, TargetedPGD(10, 0.4, width=0, start="best"))
 # Momentum carries a search across the kinks of max pooling.
-LONG_REFINEMENT = Round("refinement with momentum", 1, Settings(30, 0.4, momentum=0.7, start="best"))
-RESTART = Round("random restart", 2, Settings(28, 2, width=2.5, start="random"))
-TRUE_RESTART = Round("restart on true gradients", 1, Settings(24, 1.5, momentum=0.5, start="random"))
-LONG_RESTART = Round("long restart", 9, Settings(100, 1, width=1.6, momentum=0.3, start="random"))
-SHRINKING = Round("shrinking radius", 2, Settings(24, 1.5, width=1.6, first_radius=2.5, start="random"))
-PATCH_RESTARTS = Round("patch restarts", 1, Settings(9, 1, width=0.5, start="patched"), repeats=4)
-BEST_RESTART = Round("restart from the best point", 1, Settings(24, 2, width=1.6, start="best"))
-FROM_TARGET = Round("from the target class", 2, Settings(24, 1.2, start="target"))
+LONG_REFINEMENT = Round("refinement with momentum", 1, TargetedPGD(30, 0.4, width=0, momentum=0.7, start="best"))
+RESTART = Round("random restart", 2, TargetedPGD(28, 2, width=2.5, start="random"))
+TRUE_RESTART = Round("restart on true gradients", 1, TargetedPGD(24, 1.5, width=0, momentum=0.5, start="random"))
+LONG_RESTART = Round("long restart", 9, TargetedPGD(100, 1, width=1.6, momentum=0.3, start="random"))
+SHRINKING = Round("shrinking radius", 2, TargetedPGD(24, 1.5, width=1.6, first_radius=2.5, start="random"))
+PATCH_RESTARTS = Round("patch restarts", 1, TargetedPGD(9, 1, width=0.5, start="patched"), repeats=4)
+BEST_RESTART = Round("restart from the best point", 1, TargetedPGD(24, 2, width=1.6, start="best"))
+FROM_TARGET = Round("from the target class", 2, TargetedPGD(24, 1.2, width=0, start="target"))
 
-_SPARSE_REFINEMENT = Round("refinement", 1, Settings(15, 0.25, momentum=0.5, start="best"))
+_SPARSE_REFINEMENT = Round("refinement", 1, TargetedPGD(15, 0.25, width=0, momentum=0.5, start="best"))
 SPARSE_ROUNDS = (
     _shrinking(WIDE),
-    _shrinking(Round("true gradients", 1, Settings(16, 1))),
-    _shrinking(Round("all classes", 9, Settings(20, 1, width=1.6, momentum=0.5), broad=True)),
+    _shrinking(Round("true gradients", 1, TargetedPGD(16, 1, width=0))),
+    _shrinking(Round("all classes", 9, TargetedPGD(20, 1, width=1.6, momentum=0.5), broad=True)),
     _SPARSE_REFINEMENT,
 )
 SPARSE_RESTARTS = (
-    _shrinking(Round("restart from the best point", 1, Settings(40, 1, width=1.6, momentum=0.5, start="best"))),
-    _shrinking(Round("restart on true gradients", 2, Settings(40, 2, momentum=0.6, start="random"))),
-    _shrinking(Round("random restart", 2, Settings(40, 1, width=3, momentum=0.5, start="random"))),
+    _shrinking(Round("restart from the best point", 1, TargetedPGD(40, 1, width=1.6, momentum=0.5, start="best"))),
+    _shrinking(Round("restart on true gradients", 2, TargetedPGD(40, 2, width=0, momentum=0.6, start="random"))),
+    _shrinking(Round("random restart", 2, TargetedPGD(40, 1, width=3, momentum=0.5, start="random"))),
     _SPARSE_REFINEMENT,
-    _shrinking(Round("restart with large steps", 2, Settings(40, 3, width=0.3, momentum=0.3, start="random"))),
-    _shrinking(Round("restart from the best point, on true gradients", 1, Settings(40, 1, momentum=0.5, start="best"))),
-    Round("from the target class", 2, Settings(40, 1, width=0.5, momentum=0.5, start="target")),
+    _shrinking(Round("restart with large steps", 2, TargetedPGD(40, 3, width=0.3, momentum=0.3, start="random"))),
+    _shrinking(
+        Round(
+            "restart from the best point, on true gradients", 1, TargetedPGD(40, 1, width=0, momentum=0.5, start="best")
+        )
+    ),
+    Round("from the target class", 2, TargetedPGD(40, 1, width=0.5, momentum=0.5, start="target")),
 )
 
 QUICK = Schedule(
     targets=3,
-    first_steps=Settings(2, 1.5, width=1.6),
+    first_steps=TargetedPGD(2, 1.5, width=1.6),
     rounds=(WIDE,),
     restarts=(NARROW, REFINEMENT),
     patience=1,
@@ -132,7 +136,7 @@ QUICK = Schedule(
 )
 STANDARD = Schedule(
     targets=9,
-    first_steps=Settings(3, 1.5, width=1.4),
+    first_steps=TargetedPGD(3, 1.5, width=1.4),
     rounds=(WIDE, NARROW, MORE_CLASSES, REFINEMENT),
     restarts=(SHRINKING, BEST_RESTART, LONG_REFINEMENT, PATCH_RESTARTS, RESTART, FROM_TARGET, MORE_CLASSES),
     patience=3,
@@ -148,7 +152,7 @@ STANDARD = Schedule(
 )
 THOROUGH = Schedule(
     targets=19,
-    first_steps=Settings(10, 2, width=1),
+    first_steps=TargetedPGD(10, 2, width=1),
     rounds=(NARROW, WIDE, MORE_CLASSES, RESTART, REFINEMENT),
     restarts=(
         LONG_RESTART,

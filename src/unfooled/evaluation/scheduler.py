@@ -9,33 +9,43 @@ from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from unfooled.attacks.job import Job
-from unfooled.attacks.targeted import Settings, attack_targets
+from unfooled.attacks.targeted import TargetedPGD, attack_targets
 from unfooled.evaluation.schedule import Round, Schedule
 from unfooled.evaluation.stage_log import StageLog, broken_count
 from unfooled.gradients import losses
-from unfooled.threats.geometry import where
 
+FREE_ROWS = {"cuda": 256}  # by the type of device
+HUGE = 1e30  # stands for an infinite margin in the table
 NEGLIGIBLE = 0.002  # breaking less than this share of the images is no reason to go on
 UNDERRATED = 0.1  # the first steps missed much, if later rounds break this share of their survivors
 
 
 class Scheduler:
-    """The gradient attacks on one shard, through one view. A pair is a place in the flattened table of `margins`."""
+    """The gradient attacks on one shard, through one view. A pair is a place in the flattened table of `margins`.
+
+    The table and the choice of pairs are NumPy's, so that they never wait for the device.
+    """
 
     def __init__(self, job: Job, schedule: Schedule, log: StageLog, suffix: str = "") -> None:
         """`suffix` names the view in the log."""
         self.job, self.judge, self.schedule, self.log, self.suffix = job, job.judge, schedule, log, suffix
         scores = job.view.scores(self.judge.images).to(self.judge.images.dtype)
         job.margin(scores, self.judge.classes)  # sets the slack from clean scores
-        self.answers, self.width = scores.argmax(1), min(schedule.targets, scores.shape[1] - 1)
-        top, self.targets = losses.others(scores, self.judge.classes).topk(self.width, dim=1)
-        self.margins = (losses.score(scores, self.judge.classes)[:, None] - top).nan_to_num(0)
-        self.tried: dict[Settings, Tensor] = {}  # the pairs that have had each attack with no randomness in it
-        self.first_wave = max(12, round(schedule.first_wave * int((~self.judge.broken).sum())))
+        self.targets, margins = losses.ranked_others(scores, self.judge.classes, schedule.targets)
+        self.answers, self.width = scores.argmax(1), margins.shape[1]
+        self.margins = margins.nan_to_num(0, HUGE, -HUGE).double().cpu().numpy()
+        self.tried: dict[TargetedPGD, np.ndarray] = {}  # the pairs that have had each attack with no randomness in it
+        # So many rows cost the device no more time than one does.
+        self.free_rows = min(FREE_ROWS.get(scores.device.type, 0), job.view.batch_size // 2)
+        self.first_wave = max(12, self.free_rows, round(schedule.first_wave * self._alive.sum()))
+
+    @property
+    def _alive(self) -> np.ndarray:
+        return self.judge.fooled_on_host < 1
 
     def run(self, *, backup: bool = False) -> None:
         """Attack until more effort stops paying.
@@ -60,80 +70,85 @@ class Scheduler:
             if len(recent) == self.schedule.patience and sum(recent) < few:
                 return
 
-    def attack_images(self, each: Round, index: Tensor) -> float:
+    def attack_images(self, each: Round, index: np.ndarray) -> float:
         """Run `each` on all the images `index` that survive. Return the 90th percentile of their margins' falls."""
-        index = index[~self.judge.broken[index]]
+        index = index[self._alive[index]]
         if not len(index) or self.job.expired:
             return 0
-        before, closest = self.margins[index].sort(dim=1, stable=True)
-        pairs = (index[:, None] * self.width + closest[:, : each.targets]).flatten()
-        for part in pairs.split(max(len(self.margins), 256)):  # no more rows at once than the first steps had
-            self._repeat(each, part)
-        return float((before[:, 0] - self.margins[index].amin(1)).nan_to_num(0, 0, 0).quantile(0.9))
+        before, closest = self.margins[index].min(1), self.margins[index].argsort(1, kind="stable")
+        pairs, most = (index[:, None] * self.width + closest[:, : each.targets]).ravel(), max(len(self.margins), 256)
+        for start in range(0, len(pairs), most):  # no more rows at once than the first steps had
+            self._repeat(each, pairs[start : start + most])
+        return float(np.quantile(before - self.margins[index].min(1), 0.9))
 
-    def within(self, reach: float) -> Tensor:
+    def within(self, reach: float) -> np.ndarray:
         """The surviving images whose smallest margin is at most `reach`."""
-        return where(~self.judge.broken & (self.margins.amin(1) <= reach))
+        return np.flatnonzero(self._alive & (self.margins.min(1) <= reach))
 
     def _first_steps(self) -> None:
         """A few steps toward each image's likeliest wrong class, and then toward the others that might win."""
-        at_first, attack = self.margins.clone(), partial(self._attack, self.schedule.first_steps)
+        at_first, attack = self.margins.copy(), partial(self._attack, self.schedule.first_steps)
         with self.log.record(f"first steps{self.suffix}"):
-            attack(self.judge.survivors * self.width)
+            attack(np.flatnonzero(self._alive) * self.width)
         expected = at_first - (at_first - self.margins)[:, :1]  # as if each margin could fall as far as the first did
-        self.margins[:, 1:], expected[:, 0] = expected[:, 1:], torch.inf
+        self.margins[:, 1:], expected[:, 0] = expected[:, 1:], np.inf
 
-        def survey(pairs: Tensor) -> Tensor:
-            self.margins.view(-1)[pairs] = torch.inf  # the guess gives way to what is found
+        def survey(pairs: np.ndarray) -> np.ndarray:
+            self.margins.flat[pairs] = np.inf  # the guess gives way to what is found
             return attack(pairs)
 
         with self.log.record(f"other classes{self.suffix}"):
             self._waves(expected, survey, broad=True)
 
     def _round(self, each: Round, *, broad: bool = False) -> float:
-        before = broken_count(self.judge)
-        margins = self.margins.masked_fill(self._tried(each.settings), torch.inf)
-        margins.scatter_(1, margins.argsort(dim=1, stable=True)[:, each.targets :], torch.inf)
+        before, margins = broken_count(self.judge), np.where(self._tried(each.settings), np.inf, self.margins)
+        np.put_along_axis(margins, margins.argsort(1, kind="stable")[:, each.targets :], np.inf, 1)
         with self.log.record(each.name + self.suffix):
             self._waves(margins, partial(self._repeat, each), broad=broad)
         return broken_count(self.judge) - before
 
-    def _tried(self, settings: Settings) -> Tensor:
-        return self.tried.setdefault(settings, torch.zeros_like(self.margins, dtype=torch.bool))
+    def _tried(self, settings: TargetedPGD) -> np.ndarray:
+        return self.tried.setdefault(settings, np.zeros(self.margins.shape, bool))
 
-    def _waves(self, margins: Tensor, attack: Callable[[Tensor], Tensor], *, broad: bool) -> None:
+    def _waves(self, table: np.ndarray, attack: Callable[[np.ndarray], np.ndarray], *, broad: bool) -> None:
         """Attack the pairs in the order of their margins. The usual fall is a high quantile of the last wave's."""
-        size, quantile = (max(96, len(margins) // 4), 0.98) if broad else (self.first_wave, 0.85)
-        margins = margins.flatten()
-        queue, reach = margins.argsort(stable=True), torch.inf
+        size, quantile = (max(96, self.free_rows, len(table) // 4), 0.98) if broad else (self.first_wave, 0.85)
+        margins, reach = table.ravel(), np.inf
+        queue = margins.argsort(kind="stable")
         while not self.job.expired:
-            queue = queue[~self.judge.broken[queue // self.width] & (margins[queue] < torch.inf)]
+            queue = queue[self._alive[queue // self.width] & (margins[queue] < np.inf)]
             if not len(queue) or margins[queue[0]] > reach:
                 return
             # The closest pairs have often converged, so a few from further back show how far the rest might fall.
-            chosen = torch.arange(len(queue), device=queue.device) < size
-            if reach == torch.inf and len(queue) > size:
+            chosen = np.arange(len(queue)) < size
+            if reach == np.inf and len(queue) > size:
                 chosen[size :: max(1, 3 * (len(queue) - size) // size)] = True
-            wave, queue, before = queue[chosen], queue[~chosen], self.judge.fooled.clone()
+            wave, queue, before = queue[chosen], queue[~chosen], self.judge.fooled_on_host.clip(0)
             falls = margins[wave] - attack(wave)
-            reach = self.schedule.caution * max(float(falls.quantile(quantile)), 0)
+            reach = self.schedule.caution * max(float(np.quantile(falls, quantile)), 0)
             # Successes in the later part of a wave show that the order alone does not tell which can be broken.
-            if ((self.judge.fooled - before.clamp_min(0))[wave[len(wave) // 2 :] // self.width] >= 0.5).any():
-                reach = torch.inf
+            if ((self.judge.fooled_on_host - before)[wave[len(wave) // 2 :] // self.width] >= 0.5).any():
+                reach = np.inf
             size = min(size * 3 // 2, max(len(self.margins), self.first_wave))
 
-    def _repeat(self, each: Round, pairs: Tensor) -> Tensor:
+    def _repeat(self, each: Round, pairs: np.ndarray) -> np.ndarray:
         """Run `each` on the `pairs` that survive, and return the lowest margin that it reached on each."""
-        lowest = self.margins.new_full(pairs.shape, torch.inf)
+        lowest = np.full(len(pairs), np.inf)
         for _ in range(each.repeats):
-            if len(left := where(~self.judge.broken[pairs // self.width])):
-                lowest[left] = torch.minimum(lowest[left], self._attack(each.settings, pairs[left]))
+            if len(left := np.flatnonzero(self._alive[pairs // self.width])):
+                lowest[left] = np.minimum(lowest[left], self._attack(each.settings, pairs[left]))
         return lowest
 
-    def _attack(self, settings: Settings, pairs: Tensor) -> Tensor:
-        """Attack `pairs`, and return the margin that each is left with."""
-        margins = attack_targets(self.job, pairs // self.width, self.targets.flatten()[pairs], settings, self.answers)
-        self._tried(settings).view(-1)[pairs] = settings.start == "clean"
-        table = self.margins.view(-1)
-        table[pairs] = torch.minimum(table[pairs], margins)
-        return margins.nan_to_num(0, 0, 0)
+    def _attack(self, settings: TargetedPGD, pairs: np.ndarray) -> np.ndarray:
+        """Attack `pairs`, and return the margin that each is left with. Free rows go to more random starts."""
+        if not len(pairs):
+            return np.empty(0)
+        starts = 1 if settings.start in ("clean", "best") else max(1, self.free_rows // len(pairs))
+        rows, repeats = np.tile(pairs, starts), starts > 1 or len(np.unique(pairs // self.width)) < len(pairs)
+        on_device = torch.from_numpy(rows).to(self.targets.device)
+        index, targets = on_device // self.width, self.targets.flatten()[on_device]
+        found = attack_targets(self.job, index, targets, settings, self.answers, repeats=repeats)
+        margins = found.view(starts, -1).amin(0).double().cpu().numpy()
+        self._tried(settings).flat[pairs] = settings.start == "clean"
+        self.margins.flat[pairs] = np.minimum(self.margins.flat[pairs], margins).clip(-HUGE, HUGE)
+        return np.nan_to_num(margins, nan=0, posinf=0, neginf=0)

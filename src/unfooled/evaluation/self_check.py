@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,42 +49,40 @@ class _Sampling:
     def run(self, share: float) -> SelfCheckResult:
         judge, result = self.job.judge, SelfCheckResult()
         while result.samples < self.schedule.most_checks and not self.job.expired:
-            survivors = judge.survivors
-            order = torch.randperm(len(survivors), generator=self.job.generator, device=survivors.device)
+            survivors, device = np.flatnonzero(judge.fooled_on_host < 1), judge.images.device
+            order = torch.randperm(len(survivors), generator=self.job.generator, device=device).tolist()
             # Few survivors are no reason to spend less: they are most often those of a model that is hard to attack.
-            sample = survivors[order[: math.ceil(share * max(len(survivors), len(judge.images) / 2))]].sort().values
-            before, result.passes = judge.fooled[sample], 0
+            sample = np.sort(survivors[order[: math.ceil(share * max(len(survivors), len(judge.images) / 2))]])
+            before, result.passes = judge.fooled_on_host[sample], 0
             follow_ups = self._attack(sample, result) if len(sample) else []
             result.samples, result.survivors, result.sampled = result.samples + 1, len(survivors), len(sample)
-            result.broken = int((judge.fooled[sample] - before >= 0.5).sum())
+            result.broken = int((judge.fooled_on_host[sample] - before >= 0.5).sum())
             for follow_up in follow_ups:
                 follow_up()
             if not result.broken:
                 break
         return result
 
-    def _attack(self, sample: Tensor, result: SelfCheckResult) -> list[Callable[[], None]]:
+    def _attack(self, sample: np.ndarray, result: SelfCheckResult) -> list[Callable[[], None]]:
         """Run every attack on `sample`. Return what is then to be run on other survivors."""
         judge, follow_ups = self.job.judge, list[Callable[[], None]]()
-        attacked = torch.cat([sample, self.state.nearly_broken(CLOSE)[:MOST_CLOSE]]).unique()
-        others = torch.ones_like(judge.broken).index_fill_(0, attacked, False)
+        attacked = np.union1d(sample, self.state.nearly_broken(CLOSE)[:MOST_CLOSE].tolist()).astype(int)
 
-        def run(name: str, attack: Callable[[Tensor], float | None], scheduler: Scheduler | None = None) -> None:
-            before, passes = judge.fooled[sample], judge.real.runner.passes.total
+        def run(name: str, attack: Callable[[np.ndarray], float | None], scheduler: Scheduler | None = None) -> None:
+            before, passes = judge.fooled_on_host[sample], judge.real.runner.passes.total
             with self.log.record(f"self-check: {name}"):
                 fall = attack(attacked)
             result.passes += (judge.real.runner.passes.total - passes) * len(sample) // len(attacked)
-            if (judge.fooled[sample] - before >= 0.5).any():
-                follow_ups.append(partial(extend, name, attack, lambda: judge.survivors))
+            if (judge.fooled_on_host[sample] - before >= 0.5).any():
+                follow_ups.append(partial(extend, name, attack, lambda: np.flatnonzero(judge.fooled_on_host < 1)))
             elif scheduler and fall:  # margins that are smaller than those it took off might fall to 0
                 follow_ups.append(partial(extend, name, attack, partial(scheduler.within, fall)))
 
-        def extend(name: str, attack: Callable[[Tensor], object], choose: Callable[[], Tensor]) -> None:
-            index = choose()
+        def extend(name: str, attack: Callable[[np.ndarray], object], choose: Callable[[], np.ndarray]) -> None:
             with self.log.record(name):
-                attack(index[others[index]])
+                attack(np.setdiff1d(choose(), attacked))
 
-        margins, fooled = judge.cost[sample], judge.fooled[sample]
+        margins, fooled = judge.cost[sample], judge.fooled_on_host[sample]
         run("black-box search", self._black_box)
         if not result.samples:
             result.black_box_wins = self._share_improved(sample, margins, fooled)
@@ -92,18 +91,19 @@ class _Sampling:
         run("black-box search from the best point", partial(self._black_box, from_best=True))
         return follow_ups
 
-    def _black_box(self, index: Tensor, *, from_best: bool = False) -> None:
-        index = index[~self.job.judge.broken[index]]
-        search_by_scores(self.job, index, self.schedule.check_queries, from_best=from_best)
+    def _black_box(self, index: np.ndarray, *, from_best: bool = False) -> None:
+        alive = torch.from_numpy(index[self.job.judge.fooled_on_host[index] < 1]).to(self.job.judge.images.device)
+        search_by_scores(self.job, alive, self.schedule.check_queries, from_best=from_best)
 
-    def _share_improved(self, sample: Tensor, margins: Tensor, fooled: Tensor) -> float:
+    def _share_improved(self, sample: np.ndarray, margins: Tensor, fooled: np.ndarray) -> float:
         """Where gradients work, a short search without them gets nowhere near the `margins` that they reached.
 
         If the model changes its scores after its decision, a lower margin means nothing, and only successes count.
         """
         judge = self.job.judge
-        better = judge.fooled[sample] - fooled > 0.5
+        better = judge.fooled_on_host[sample] - fooled > 0.5
         if judge.draws == 1 and not self.state.plan.altered_scores:
             gained = self.state.clean_margins[sample] - margins
-            better |= margins - judge.cost[sample] > 0.1 * gained + (self.job.slack or 0)
-        return float(better.float().mean()) if better.sum() >= 2 else 0
+            slack = 0 if self.job.slack is None else self.job.slack
+            better |= (margins - judge.cost[sample] > 0.1 * gained + slack).cpu().numpy()
+        return float(better.mean()) if better.sum() >= 2 else 0

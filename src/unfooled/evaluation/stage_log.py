@@ -10,7 +10,7 @@ from unfooled.evaluation.report import StageRecord
 
 def broken_count(judge: Judge) -> float:
     """The number of misclassified images; for a random model, the expected number."""
-    return float(judge.fooled.clamp_min(0).double().sum())
+    return float(judge.fooled_on_host.clip(0).sum())
 
 
 class StageLog:

@@ -32,7 +32,7 @@ class GradientAttacks(Stage):
     def run(self, state: AuditState) -> None:
         state.schedulers = [state.scheduler(each) for each in state.plan.views]
         for number, scheduler in enumerate(state.schedulers):
-            if not (state.judge.broken.all() or state.job.expired):
+            if len(state.judge.survivors) and not state.job.expired:
                 scheduler.run(backup=number > 0 and state.plan.model.random)
 
 
@@ -43,7 +43,7 @@ class BlackBoxAttacks(Stage):
 
     def run(self, state: AuditState) -> None:
         job, judge, log, queries = state.job, state.judge, state.log, state.schedule.queries
-        if judge.broken.all() or job.expired:
+        if not len(judge.survivors) or job.expired:
             return
         if min(judge.images.shape[2:]) >= SMALLEST_SIDE:
             with log.record("queries to train a substitute"):

@@ -21,6 +21,7 @@ MOST_OPERATIONS = 24  # in one chain
 class Kind(Enum):
     NOT_ELEMENTWISE = auto()
     AFFINE = auto()
+    RECTIFIER = auto()  # an activation that gives max(z, 0)
     ACTIVATION = auto()  # nonlinear, finite everywhere, and growing no faster than a low power
     OTHER = auto()  # such as exp, log or a comparison; it may yet be a part of an activation
 
@@ -83,22 +84,23 @@ def classify(chain: Chain, z: Tensor) -> tuple[Kind, bool]:
             return Kind.NOT_ELEMENTWISE, False
         if changed and not isinstance(chain.arguments[0], Chain):
             return Kind.NOT_ELEMENTWISE, False
-        if aliased or not (a.is_floating_point() and far.abs().max() <= 1e4 * a.abs().max() < torch.inf):
+        if aliased or not (a.is_floating_point() and (1e4 * a.abs().max() - far.abs().max()).nan_to_num(-1, -1) >= 0):
             return Kind.OTHER, changed
-        affine = _close(middle, (a + b) / 2) and _close(far_middle, (far + b) / 2)
-        return Kind.AFFINE if affine else Kind.ACTIVATION, changed
+        affine = _close(middle, (a + b) / 2) & _close(far_middle, (far + b) / 2)
+        rectifies = ((a == first.relu()) & (far == (20 * first).relu())).all()
+        return Kind.AFFINE if affine else Kind.RECTIFIER if rectifies else Kind.ACTIVATION, changed
 
 
 def _copied(argument: Any) -> Any:
     return argument.detach().clone() if isinstance(argument, Tensor) else argument
 
 
-def _close(first: Tensor, second: Tensor) -> bool:
+def _close(first: Tensor, second: Tensor) -> Tensor:
     if not first.is_floating_point():
-        return torch.equal(first, second)
-    rounding = 8 * torch.finfo(first.dtype).eps
-    typical = float(second.nan_to_num(0, 0, 0).abs().median())
-    return torch.allclose(first, second, rtol=rounding, atol=10 * rounding * typical, equal_nan=True)
+        return (first == second).all()
+    rounding, size = 8 * torch.finfo(first.dtype).eps, second.nan_to_num(0, 0, 0).abs()
+    near = (first - second).abs() <= rounding * (size + 10 * size.median())
+    return (near | (first == second) | (first.isnan() & second.isnan())).all()
 
 
 def _share_memory(first: Any, second: Any) -> bool:

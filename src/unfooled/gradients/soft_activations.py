@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -25,11 +26,12 @@ class _SoftSlope(torch.autograd.Function):
     """The result of `compute()`, which is `chain(z)` and may overwrite `target`, with a soft slope.
 
     The slope is worked out only if a gradient arrives, which it does not for the inner parts of a longer chain.
+    With no `chain`, the function is max(z, 0), whose soft slope has a closed form.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, z: Tensor, target: Tensor | None, compute: Callable[[], Tensor], chain: Chain, width: Tensor
+        ctx: Any, z: Tensor, target: Tensor | None, compute: Callable[[], Tensor], chain: Chain | None, width: Tensor
     ) -> Tensor:
         ctx.save_for_backward(z.data)  # without autograd's version check, since the model is free to overwrite it later
         ctx.chain, ctx.width = chain, width
@@ -43,6 +45,8 @@ class _SoftSlope(torch.autograd.Function):
         if error is None:
             return None, None, None, None, None
         (z,), width = ctx.saved_tensors, ctx.width
+        if ctx.chain is None:
+            return F.hardsigmoid(z * (3 / width), inplace=True).mul_(error), None, None, None, None
         rise = ctx.chain(z + width).sub_(ctx.chain(z - width))
         return rise.div_(2 * width).mul_(error), None, None, None, None
 
@@ -91,7 +95,7 @@ class SoftActivations(TorchFunctionMode):
             moments, self._moments, self.width = self._moments, None, 0.0
         for site, (count, total, squares) in moments.items():
             deviation = (squares / count - (total / count).square()).nan_to_num(0, 0, 0).clamp_min(0).sqrt()
-            self.deviations[site] = deviation.clamp_min(0.01 * float(deviation.mean()) or 1.0)
+            self.deviations[site] = deviation.clamp_min(torch.where(deviation.any(), 0.01 * deviation.mean(), 1))
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.width < NARROWEST or not x.requires_grad:
@@ -143,9 +147,9 @@ class SoftActivations(TorchFunctionMode):
         chain = replace(chain, signature=number, length=length, in_place=in_place)
         if in_place and args[0] is root:
             root = root.clone()
-        if kind is Kind.ACTIVATION:
-            target = args[0] if in_place else None
-            result = _SoftSlope.apply(root, target, lambda: func(*args, **kwargs), chain, self._widths(root))
+        if kind in (Kind.ACTIVATION, Kind.RECTIFIER):
+            target, general = args[0] if in_place else None, chain if kind is Kind.ACTIVATION else None
+            result = _SoftSlope.apply(root, target, lambda: func(*args, **kwargs), general, self._widths(root))
         else:
             result = func(*args, **kwargs)
         if in_place or result is not args[0]:

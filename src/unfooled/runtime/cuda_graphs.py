@@ -84,19 +84,24 @@ class CudaGraph:
         device, buffers = inputs[0].device, [buffer for module in self.modules for buffer in module.buffers(False)]
         draws, saved = random_states(device), [buffer.clone() for buffer in buffers]
 
-        def outcome(run: Callable[[], T]) -> tuple[T, Tensor]:
+        def outcome(run: Callable[[], T]) -> tuple[T, list[Tensor]]:
             set_random_states(draws, device)
             for buffer, before in zip(buffers, saved, strict=True):
                 buffer.data.copy_(before)
             result = run()
-            return result, torch.cat([t.detach().flatten().float() for t in tree_leaves(result) if t is not None])
+            floats = (t for t in tree_leaves(result) if t is not None and t.is_floating_point())
+            return result, [each.detach().float().nan_to_num(0, 0, 0) for each in floats]
 
         with model_may_fail() as failures:
             if shapes not in self.graphs:
                 self.graphs[shapes] = self._record(function, [each.clone() for each in inputs])
             _, replayed = outcome(partial(self._replay, shapes, inputs))
         result, expected = outcome(partial(function, *inputs))
-        self.refused = bool(failures) or not (replayed - expected).norm() <= TOLERANCE * expected.norm()
+        if failures:
+            self.refused = True
+        else:
+            errors = torch.stack([(a - b).norm() for a, b in zip(replayed, expected, strict=True)])
+            self.refused = not errors.norm() <= TOLERANCE * torch.stack([each.norm() for each in expected]).norm()
         return result
 
     def _replay(self, shapes: object, inputs: tuple[Tensor, ...]) -> Any:

@@ -50,7 +50,7 @@ def as_pixels(images: Any) -> Tensor:
         return x.contiguous()
     if not x.is_floating_point():
         raise InputError(f"Images must be floats in [0, 1] or uint8 in 0..255, not {x.dtype}.")
-    low, high = (float(end) for end in torch.aminmax(x))
+    low, high = torch.stack(torch.aminmax(x)).tolist()
     if not (low >= -ROUNDING and high <= 1 + ROUNDING):
         raise InputError(_range_problem(low, high))
     return (x.clamp(0, 1) if low < 0 or high > 1 else x).contiguous()
@@ -89,7 +89,7 @@ def as_labels(labels: Any, count: int, what: str = "labels") -> Tensor:
 
 def require_classes(labels: Tensor, classes: int, what: str = "labels") -> None:
     """Refuse `labels` that a model with so many `classes` does not have."""
-    low, high = (int(end) for end in torch.aminmax(labels))
+    low, high = torch.stack(torch.aminmax(labels)).tolist()
     if low < 0 or high >= classes:
         raise InputError(f"The {what} range from {low} to {high}, but the model's classes are 0 to {classes - 1}.")
 

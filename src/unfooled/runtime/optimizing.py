@@ -42,9 +42,10 @@ def optimized(view: View, sample: Tensor, *, resize: bool = True) -> View:
         view.runner.batch_size = min(max(CACHE // largest, 4), 512)
 
     def answers_as_before(twin: View, count: int) -> bool:
-        tolerance = (1e-2 if x.is_cuda else 1e-4) * float(magnitude(expected).max())
+        tolerance = (1e-2 if x.is_cuda else 1e-4) * magnitude(expected).max()
         with seeded_torch(0, x.device):
-            return torch.allclose(twin.scores(x[:count]), expected[:count], rtol=0, atol=tolerance, equal_nan=True)
+            found, wanted = (each.nan_to_num(1e30, 1e30, -1e30) for each in (twin.scores(x[:count]), expected[:count]))
+        return bool((found - wanted).abs().max() <= tolerance)
 
     for twin in replace(view, model=copy), replace(view, model=_Reshaping(copy)):
         with model_may_fail():

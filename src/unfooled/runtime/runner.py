@@ -45,6 +45,8 @@ class Runner:
         pads: Batches may be filled up to a few sizes, since cuDNN plans anew for each size that it meets.
         memory_limit: The most images that the device's memory has been found to hold at once.
         check_classes: Is told the number of classes, after the first pass.
+        passes: The passes so far.
+        calls: The batches that the model has run so far.
     """
 
     batch_size: int
@@ -52,6 +54,7 @@ class Runner:
     memory_limit: float = math.inf
     check_classes: Callable[[int], None] | None = None
     passes: Passes = Passes()
+    calls: int = 0
     _largest: int = 0
 
     def fitting_size(self, copies: int = 1) -> int:
@@ -66,7 +69,7 @@ class Runner:
         return size
 
     def count_forward(self, scores: Tensor) -> None:
-        self.passes += Passes(forward=len(scores))
+        self.passes, self.calls = self.passes + Passes(forward=len(scores)), self.calls + 1
         if self.check_classes:
             self.check_classes(scores.shape[1])
             self.check_classes = None

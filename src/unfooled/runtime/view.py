@@ -17,6 +17,17 @@ Classifier = Callable[[Tensor], Any]  # from images to scores
 Loss = Callable[..., Tensor]  # from scores, and per-image arguments, to one value per image, which attacks raise
 
 
+@dataclass(frozen=True)
+class ClosedFormLoss:
+    """A loss with its `slope`, the gradient with respect to the scores, which spares autograd a dozen operations."""
+
+    slope: Callable[..., Tensor]
+    value: Loss
+
+    def __call__(self, scores: Tensor, *arguments: Tensor) -> Tensor:
+        return self.value(scores, *arguments)
+
+
 class NoGradientError(InputError):
     """The model's scores are not connected to its input."""
 
@@ -120,7 +131,10 @@ class View:
         scores = self._run_padded(leaf)
         if not scores.requires_grad:
             raise NoGradientError
-        (gradient,) = torch.autograd.grad(loss(scores, *arguments).sum(), leaf, allow_unused=True)
+        if isinstance(loss, ClosedFormLoss):
+            (gradient,) = torch.autograd.grad(scores, leaf, loss.slope(scores.detach(), *arguments), allow_unused=True)
+        else:
+            (gradient,) = torch.autograd.grad(loss(scores, *arguments).sum(), leaf, allow_unused=True)
         if gradient is None:
             raise NoGradientError
         self.runner.passes += Passes(backward=self.runner.passes.forward - before)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unfooled.errors import InputError, require_size
-from unfooled.threats.geometry import Size, channel_signs, per_image, uniform_noise, unit
+from unfooled.threats.geometry import TINY, Size, channel_signs, per_image, room, uniform_noise
 
 Window = tuple[slice, ...]  # an index of a batch of images
 
@@ -69,7 +69,7 @@ class Threat(ABC):
         sparse: The strongest examples change few pixels. Attacks then keep their steps sparse, and restart more often.
         path_length: The length of all of PGD's steps together, in radii, unless it is given a step size.
         first_step: The size of APGD's first step, in radii.
-        minimum_norm_step: The size of FMN's first step: its L2 length or, if `sparse`, its share of the radius.
+        minimum_norm_step: The L2 length of FMN's first step.
 
     Raises:
         InputError: A radius is negative, not finite, or too large.
@@ -256,19 +256,37 @@ class Threat(ABC):
         """
         return self.project(self.step(x, gradient, size), origin)
 
-    def minimum_norm_ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor) -> Tensor:
-        """Take FMN's projected step, which by default follows the gradient itself in every norm.
+    def clip(self, x: Tensor, origin: Tensor) -> Tensor:
+        """Project images onto the threat's ball and only then clip them to [0, 1], as FMN does.
 
         Args:
-            x: The present images.
-            gradient: The gradient of the loss at `x`.
-            size: The step's L2 length or, if the threat is `sparse`, its size by `measure`.
-            origin: The clean images.
+            x: Any images.
+            origin: Their clean images.
 
         Returns:
-            The next allowed images.
+            Allowed images. By default they are those of `project`.
         """
-        return self.project(torch.addcmul(x, unit(gradient), per_image(size, x)).clamp_(0, 1), origin)
+        return self.project(x, origin)
+
+    def shortest_change(self, x: Tensor, gradient: Tensor, gain: Tensor) -> Tensor:
+        """Find the smallest change within [0, 1] that raises a linear function by a given amount, as FAB needs it.
+
+        Args:
+            x: The images to change.
+            gradient: The function's gradient, for each image.
+            gain: By how much it must rise, at least 0.
+
+        Returns:
+            The change or, where [0, 1] does not allow that gain, the one that comes closest.
+        """
+        direction = self.step(torch.zeros_like(x), gradient, 1.0).abs_().flatten(1)
+        worth, space = gradient.abs().flatten(1), room(x, gradient).flatten(1)
+        rates, moves, length = worth * direction, torch.zeros_like(space), torch.zeros_like(gain)
+        for _ in range(7):  # the gain is concave in the length, so Newton's steps approach it from below
+            slope = torch.linalg.vecdot((space - moves).sign_(), rates).clamp_min_(TINY)
+            length = length.addcdiv(gain - torch.linalg.vecdot(worth, moves), slope).clamp_(0, 1e9)
+            moves = torch.minimum(direction * length[:, None], space)
+        return moves.view(x.shape).mul_(gradient.sign())
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Draw a random start.
@@ -294,13 +312,14 @@ class Threat(ABC):
         """
         return self.sample(origin, generator)
 
-    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor, query: Query) -> tuple[Tensor, Window]:
+    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor | None, query: Query) -> tuple[Tensor, Window]:
         """Choose what a black-box search tries next. By default, that is a step that lightens or darkens a square.
 
         Args:
             best: The best images so far.
             origin: The clean images.
-            slope: An estimate of the gradient from the queries so far, which the move may lean on.
+            slope: An estimate of the gradient from the queries so far, which the move may lean on. Without one,
+                the move is purely random, as in the published Square Attack.
             query: The random choices for this query.
 
         Returns:

@@ -47,11 +47,24 @@ def unblocked(x: Tensor, direction: Tensor) -> Tensor:
 
 def unit(vectors: Tensor) -> Tensor:
     """Scale each image's vector to an L2 norm of 1; zero stays zero."""
-    length = l2_norm(vectors)
-    if not ((length > 1e-15) & (length < 1e15)).all():  # the squares may have left the range of floats
-        vectors = vectors / per_image(linf_norm(vectors).clamp_min(torch.finfo(vectors.dtype).tiny), vectors)
-        length = l2_norm(vectors)
-    return vectors / per_image(length.clamp_min(TINY), vectors)
+    # First to a largest value of 1, since the squares might leave the range of floats.
+    vectors = vectors / per_image(linf_norm(vectors).clamp_min_(torch.finfo(vectors.dtype).tiny), vectors)
+    return vectors.div_(per_image(l2_norm(vectors).clamp_min_(TINY), vectors))
+
+
+def sorted_rows(values: Tensor) -> Tensor:
+    """Each row of a matrix, from its largest value down. On a CPU, NumPy sorts many times faster than PyTorch."""
+    if values.device.type != "cpu":
+        return values.sort(1, descending=True).values
+    negated = -values
+    negated.numpy().sort(1)
+    return negated.neg_()
+
+
+def descending_order(values: Tensor) -> Tensor:
+    """Like `argsort`, for rows of values that are at least 0. Each value's index is sorted along in its low bits."""
+    keys = values.float().view(torch.int32).long().mul_(2**32).add_(torch.arange(values.shape[1], device=values.device))
+    return sorted_rows(keys).bitwise_and_(2**32 - 1)
 
 
 def uniform_noise(like: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """The L2 threat."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -48,28 +48,35 @@ class L2(Threat):
         """A grid of bumps with random signs, as in Square Attack."""
         height, width = origin.shape[2:]
         side = max(min(height, width) // 5, 1)
-        grid = torch.kron(channel_signs(origin, height // side, width // side, generator), _bump(side).to(origin))
+        grid = torch.kron(
+            channel_signs(origin, height // side, width // side, generator), _bump(side, origin.device, origin.dtype)
+        )
         below, right = height % side, width % side
         change = F.pad(grid, (right // 2, right - right // 2, below // 2, below - below // 2))
         return self.project(self.step(origin, change, self.radii), origin)
 
-    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor, query: Query) -> tuple[Tensor, Window]:
+    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor | None, query: Query) -> tuple[Tensor, Window]:
         """Empty one square, and spend what it held, and whatever clipping has left unused, on a bump in another."""
-        x, filled, emptied = best.clone(), query.square(best, 0, odd=True), query.square(best, 1, odd=True)
-        held = x[filled] - (clean := origin[filled])
-        x[emptied], x[filled] = origin[emptied], clean
-        free = (self.radii**2 - l2_norm(x - origin).square_()).clamp_min_(0).sqrt_()
-        bump = _bump(held.shape[3]).to(x)
-        held.div_(torch.linalg.vector_norm(held, dim=(2, 3), keepdim=True).clamp_min_(TINY))
-        held.add_(unit(slope[filled]), alpha=math.sqrt(x.shape[1]))
-        held.addcmul_(bump.T if query.number % 2 else bump, channel_signs(x, 1, 1, query.generator))
-        fresh = unblocked(clean, held)
-        x[filled] = torch.addcmul(clean, fresh, per_image(free / l2_norm(fresh).clamp_min_(1e-12), x)).clamp_(0, 1)
-        return x, (slice(None),)
+        change, filled, emptied = best - origin, query.square(best, 0, odd=True), query.square(best, 1, odd=True)
+        by_channel = partial(torch.linalg.vector_norm, dim=(2, 3), keepdim=True)
+        before, bump = by_channel(change).square_(), _bump(change[filled].shape[3], best.device, best.dtype)
+        fresh = change[filled] / by_channel(change[filled]).clamp_min_(TINY)
+        change[emptied], change[filled] = 0, 0
+        if slope is not None:
+            fresh.add_(unit(slope[filled]), alpha=math.sqrt(best.shape[1]))
+        fresh.addcmul_(bump.T if query.number % 2 else bump, channel_signs(best, 1, 1, query.generator))
+        unused = (per_image(self.radii, best) ** 2 - before.sum(1, keepdim=True)).clamp_min_(0) / best.shape[1]
+        free = (before - by_channel(change).square_() + unused).clamp_min_(0)
+        if slope is None:  # each channel keeps its share
+            change[filled] = fresh.mul_(free.sqrt_() / by_channel(fresh).clamp_min_(1e-12))
+        else:  # the channels share what is free, and spend none of it on leaving [0, 1]
+            fresh = unblocked(origin[filled], fresh)
+            change[filled] = fresh.mul_(per_image(free.sum((1, 2, 3)).sqrt_() / l2_norm(fresh).clamp_min_(1e-12), best))
+        return change.add_(origin).clamp_(0, 1), (slice(None),)
 
 
 @cache
-def _bump(side: int) -> Tensor:
+def _bump(side: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Two peaks of opposite sign, one above the other, with an L2 norm of 1: the paper's η."""
 
     def peak(height: int) -> Tensor:
@@ -80,4 +87,4 @@ def _bump(side: int) -> Tensor:
         return shape / shape.norm().clamp_min(TINY)
 
     both = torch.cat([peak(side // 2), -peak(side - side // 2)])
-    return both / both.norm()
+    return (both / both.norm()).to(device, dtype)

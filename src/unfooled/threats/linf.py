@@ -57,11 +57,12 @@ class Linf(Threat):
         """Vertical stripes, as in Square Attack."""
         return self._corner(origin, channel_signs(origin, 1, origin.shape[3], generator))
 
-    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor, query: Query) -> tuple[Tensor, Window]:
+    def next_query(self, best: Tensor, origin: Tensor, slope: Tensor | None, query: Query) -> tuple[Tensor, Window]:
         """A square with a random sign for each channel, except where the slope is well above its mean size there."""
         x, window = best.clone(), query.square(best)
-        origin, slope = origin[window], slope[window]
-        push = channel_signs(x, 1, 1, query.generator).mul_(slope.abs().mean((1, 2, 3), True).mul_(1.5).add_(TINY))
+        origin, push = origin[window], channel_signs(x, 1, 1, query.generator)
+        slope = torch.zeros_like(push) if slope is None else slope[window]
+        push.mul_(slope.abs().mean((1, 2, 3), True).mul_(1.5).add_(TINY))
         # A square that is already there would waste the query, so it gets the opposite signs.
         same = (self._corner(origin, (slope + push).sign_()) == x[window]).flatten(1).all(1)
         x[window] = self._corner(origin, torch.addcmul(slope, push, per_image(1 - 2 * same, x)).sign_())

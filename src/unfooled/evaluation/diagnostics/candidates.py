@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
-from unfooled.attacks.targeted import Settings, attack_targets
+from unfooled.attacks.targeted import TargetedPGD, attack_targets
 from unfooled.evaluation.diagnostics import surrogates
 from unfooled.evaluation.diagnostics.checks import Reason, check
 from unfooled.evaluation.diagnostics.plan import Source, Surrogate
@@ -24,7 +24,7 @@ from unfooled.threats import Threat
 
 STEADY = 0.9  # the cosine between two draws' gradients above which one draw is enough
 ALIKE = 0.99  # the cosine above which two gradients count as one
-TRIAL = Settings(8, 1.5, width=1)
+TRIAL = TargetedPGD(8, 1.5, width=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ class Candidates:
             if usable and (new or source is Source.OFFERED):
                 self.views[each] = self.builder.for_attacks(each.surrogate, each.view)
 
-    def attack(self, candidate: Candidate, index: Tensor, threat: Threat, settings: Settings) -> Judge:
+    def attack(self, candidate: Candidate, index: Tensor, threat: Threat, settings: TargetedPGD) -> Judge:
         """Attack the images `index` through a candidate, toward their likeliest wrong classes."""
         view, draws = self.views[candidate], 2 * self.builder.draws if self.real.info.random else 1
         judge = Judge(self.real, self.builder.images[index], self.classes[index], threat, draws=draws)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from unfooled.attacks.targeted import Settings
+from unfooled.attacks.targeted import TargetedPGD
 from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.candidates import TRIAL, Candidates
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, Topic, check
@@ -27,7 +27,7 @@ from unfooled.threats import Linf, Threat
 from unfooled.threats.geometry import where
 
 CONTESTED = 64  # images that the views compete on
-UNBOUNDED = Settings(12, 0.3, width=1), Settings(40, 0.5, width=2, start="random")
+UNBOUNDED = TargetedPGD(12, 0.3, width=1), TargetedPGD(40, 0.5, width=2, start="random")
 
 
 def diagnose(subject: Subject, threat: Threat, schedule: Schedule, seed: int, random: bool) -> Plan:

@@ -75,8 +75,8 @@ def find_jumps(view: View, paths: Paths) -> Jumps:
             later = (high - middle - share * usual).abs() > (middle - low - share * usual).abs()
             start = start + later * (share / INTERVALS)
             low, high = torch.where(later, middle, low), torch.where(later, high, middle)
-            sizes.append(float(((high - low).abs() / extent).quantile(0.8)))
-        return sizes
+            sizes.append((high - low).abs() / extent)
+        return torch.stack(sizes).quantile(0.8, dim=1).tolist()
 
     steepest = bisect(order[0], 9)
     continuous = steepest[-1] < max(CONTINUOUS, steepest[5] / 3)  # three halvings leave an eighth of a steady rise

@@ -25,13 +25,17 @@ def differ(first: Tensor, second: Tensor) -> Tensor:
     return errors.amax(1) > (2e-3 if first.is_cuda else 1e-4) * magnitude(first).max()
 
 
+def _add_up_to_one(scores: Tensor) -> Tensor:
+    return (scores >= 0).all() & ((scores.sum(1) - 1).abs() < 1e-2).all()
+
+
 def are_probabilities(scores: Tensor) -> bool:
-    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-2).all())
+    return bool(_add_up_to_one(scores))
 
 
 def as_logits(scores: Tensor) -> Tensor:
     """The logarithm of probabilities, and any other scores as they are."""
-    return scores.clamp_min(torch.finfo(scores.dtype).tiny).log() if are_probabilities(scores) else scores
+    return torch.where(_add_up_to_one(scores), scores.clamp_min(torch.finfo(scores.dtype).tiny).log(), scores)
 
 
 def are_coarse(scores: Tensor) -> bool:
