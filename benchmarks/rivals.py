@@ -7,7 +7,8 @@ import adv_lib.attacks as adv_lib
 import foolbox
 import torch
 import torchattacks
-from pyautoattack.autopgd_base import APGDAttack
+from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
+from pyautoattack.fab_pt import FABAttack_PT
 from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
@@ -20,11 +21,13 @@ OURS = {
     "bim": uf.attacks.BIM(steps=10),
     "pgd": uf.attacks.PGD(steps=40),
     "apgd": uf.attacks.APGD(steps=100),
+    "apgd-t": uf.attacks.APGDT(steps=100),
     "square": uf.attacks.Square(steps=1000),
     "deepfool": uf.attacks.DeepFool(steps=50),
+    "fab": uf.attacks.FAB(steps=100),
     "fmn": uf.attacks.FMN(steps=100),
     "carlini-wagner": uf.attacks.CarliniWagner(steps=100, rounds=9),
-    "boundary": uf.attacks.Boundary(steps=500),
+    "boundary": uf.attacks.Boundary(steps=1000),
 }
 
 
@@ -87,6 +90,13 @@ def rivals(name: str, threat: uf.Threat) -> dict[str, Rival]:
             found["adv-lib"] = partial(adv_lib.apgd, eps=eps, norm=p, n_iter=steps, loss_function="ce")
             if norm != "L1":
                 found["torchattacks"] = _torchattacks("APGD", norm=norm, eps=eps, steps=steps)
+        case "apgd-t":
+            found["pyautoattack"] = _autoattack(APGDAttack_targeted, n_iter=steps, norm=norm, eps=eps)
+            if norm != "L1":
+                found["torchattacks"] = _torchattacks("APGDT", norm=norm, eps=eps, steps=steps)
+        case "fab":  # with a radius that nothing exceeds, they return the smallest change
+            found["pyautoattack"] = _autoattack(FABAttack_PT, n_iter=steps, norm=norm, eps=1e9)
+            found["adv-lib"] = partial(adv_lib.fab, norm=p, n_iter=steps)
         case "square":
             found["pyautoattack"] = _autoattack(SquareAttack, n_queries=steps, norm=norm, eps=eps)
             found["torchattacks"] = _torchattacks("Square", norm=norm, eps=eps, n_queries=steps)
@@ -105,5 +115,5 @@ def rivals(name: str, threat: uf.Threat) -> dict[str, Rival]:
                 adv_lib.carlini_wagner_l2, max_iterations=steps, binary_search_steps=attack.rounds
             )
         case "boundary":
-            found["foolbox"] = _foolbox_boundary(5 * steps)  # with fewer it is further still from our distances
+            found["foolbox"] = _foolbox_boundary(steps)
     return found

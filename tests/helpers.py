@@ -1,9 +1,14 @@
 """Small models with known answers."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 import unfooled as uf
+from unfooled.runtime.cuda_graphs import CudaGraph
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -16,6 +21,23 @@ class Lambda(nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.parts)
+
+
+class TracedGraph(CudaGraph):
+    """On a CPU, a trace stands in for the recording: it too keeps the operations and forgets the Python."""
+
+    def _waits(self):
+        return nullcontext([])
+
+    def _record(self, function, places):
+        trace = make_fx(lambda *inputs: function(*inputs))(*places)
+        result = trace(*places)
+
+        def replay():
+            for old, new in zip(tree_leaves(result), tree_leaves(trace(*places)), strict=True):
+                old.copy_(new)
+
+        return replay, places, result
 
 
 def small_cnn(classes=4, channels=3, seed=0):

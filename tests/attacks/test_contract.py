@@ -10,7 +10,8 @@ import unfooled as uf
 from unfooled.attacks import ATTACKS, Boundary, DeepFool, Square
 
 RADII = {uf.Linf: 0.012, uf.L2: 0.13, uf.L1: 0.5}
-STEPS = {"square": 150, "boundary": 100, "carlini-wagner": 20, "apgd": 20, "fmn": 30}
+STEPS = {"square": 150, "boundary": 100, "carlini-wagner": 20, "apgd": 20, "fmn": 30, "fab": 50}
+STEPS |= {"guided-square": 150, "guided-boundary": 100, "apgd-t": 10, "targeted-pgd": 10}
 CASES = [
     (name, kind(RADII[kind])) for name, attack in ATTACKS.items() for kind in RADII if issubclass(kind, attack.norms)
 ]

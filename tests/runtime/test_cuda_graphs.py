@@ -1,12 +1,10 @@
 import copy
 import random
-from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import DEVICE, Lambda
+from helpers import DEVICE, Lambda, TracedGraph
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import unfooled as uf
 from unfooled.runtime.cuda_graphs import CudaGraph
@@ -16,18 +14,6 @@ from unfooled.runtime.seeding import seeded
 from unfooled.runtime.view import View
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
-
-class TracedGraph(CudaGraph):
-    """On a CPU, a trace stands in for the recording: it too keeps the operations and forgets the Python."""
-
-    def _waits(self):
-        return nullcontext([])
-
-    def _record(self, function, places):
-        trace = make_fx(lambda *inputs: function(*inputs))(*places)
-        result = trace(*places)
-        return lambda: result.copy_(trace(*places)), places, result
 
 
 class Counting(nn.Module):

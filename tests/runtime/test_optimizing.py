@@ -8,7 +8,8 @@ from torch import nn
 import unfooled as uf
 from unfooled.gradients import losses
 from unfooled.runtime.first_layer import FirstConv
-from unfooled.runtime.optimizing import optimized
+from unfooled.runtime.optimizing import optimized, shallow_copy
+from unfooled.runtime.packed_layers import pack
 from unfooled.runtime.view import View
 
 
@@ -59,3 +60,17 @@ def test_the_copy_answers_like_the_original(build, left):
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-2 if DEVICE == "cuda" else 1e-5)
     assert snapshot(model) == before
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 2), st.integers(1, 2), st.integers(7, 12), st.booleans())
+def test_packed_layers_have_pytorchs_first_and_second_derivatives(kernel, stride, padding, dilation, height, bias):
+    torch.manual_seed(0)
+    x = torch.rand(2, 130, height, 9, requires_grad=True)
+    for layer in nn.Conv2d(130, 130, kernel, stride, padding, dilation, bias=bias), nn.Linear(9, 2000, bias=bias):
+        pack(packed := shallow_copy(layer, {}))
+        assert "forward" in vars(packed) or not torch.backends.mkldnn.is_available()
+        results = []
+        for each in layer, packed:
+            (gradient,) = torch.autograd.grad((output := each(x)).square().mean(), x, create_graph=True)
+            results.append((output, gradient * x.numel(), torch.autograd.grad(gradient.sum(), x)[0] * x.numel()))
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

@@ -120,7 +120,7 @@ class _RandomWalk(MinimumNorm[_RandomState]):
         state.sideways = state.inward = torch.full_like(state.cost, 0.01)
         return state
 
-    def finished(self, state: _RandomState, number: int) -> Tensor:
+    def finished(self, state: _RandomState, number: int) -> Tensor | None:
         if number and number % 10 == 0:
             state.hits = state.hits + F.pad((state.margin < 0)[:, None], (1, 0))
             for part, (trials, low, high) in enumerate(((100, 0.2, 0.5), (30, 0.1, 0.25))):
@@ -128,7 +128,7 @@ class _RandomWalk(MinimumNorm[_RandomState]):
                     rate = state.hits[:, part] / trials
                     factor, state.hits[:, part] = 1.5 ** ((rate > high).to(rate) - (rate < low).to(rate)), 0
                     state.sideways, state.inward = state.sideways * factor ** (1 - part), state.inward * factor
-        return state.inward < 1e-7
+        return None if number % 10 else state.inward < 1e-7
 
     def step(self, state: _RandomState, number: int) -> Tensor:
         change, distance = state.best - state.origin, state.cost.nan_to_num(0, 0).clamp_min_(1e-12)
@@ -169,9 +169,9 @@ class _GuidedWalk(MinimumNorm[_State]):
         state.normal, state.side = torch.zeros_like(state.x), torch.full_like(state.cost, 0.05)
         return state
 
-    def finished(self, state: _State, number: int) -> Tensor:
+    def finished(self, state: _State, number: int) -> Tensor | None:
         if number % 500:
-            return ~state.active
+            return None
         before, state.checked_cost = state.checked_cost, state.cost
         return state.cost > 0.998 * before
 

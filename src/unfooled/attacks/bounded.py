@@ -52,12 +52,12 @@ class Bounded(Algorithm[State]):
         self.early_stop, self.give_up = attack.early_stop, attack.early_stop and attack.give_up and job.view.exact
         self.finishes, self.window = self.give_up, max(4, round(steps / 10))
 
-    def finished(self, state: State, number: int) -> Tensor:
+    def finished(self, state: State, number: int) -> Tensor | None:
         if not self.give_up or number % self.window:
-            return ~state.active
+            return None
         progress, state.checked_cost = (state.checked_cost if number else state.cost) - state.cost, state.cost
         if number < max(2 * self.window, self.least_steps * self.steps):
-            return ~state.active
+            return None
         left = 1 - number / self.steps
         stalled = state.cost > progress * left * self.steps / self.window
         # On some models a margin drops suddenly after a long standstill. The largest recent drop of any shows how far.

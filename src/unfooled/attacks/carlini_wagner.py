@@ -61,7 +61,7 @@ class _State(DistanceState):
     high: Tensor
     first_gradient: Tensor
     won: Tensor  # this round has found an adversarial example
-    lowest: Tensor  # this round's objective: its lowest if `adaptive`, and otherwise its latest
+    lowest: Tensor  # this round's objective
     checked_lowest: Tensor
     estimate: Tensor  # of the distance to the boundary
 
@@ -91,13 +91,11 @@ class _Penalty(MinimumNorm[_State]):
     def finished(self, state: _State, number: int) -> Tensor:
         if number == 0:
             state.won, state.first_gradient = state.margin < 0, state.gradient
-            if not self.attack.adaptive:
-                state.checked_lowest = state.c * state.margin
             state.estimate = (state.margin / l2_norm(state.gradient)).nan_to_num(1e3).clamp(1e-6, 1e3)
             return state.won
         state.won = state.won | (state.margin < 0)
         objective = state.distance.square() + state.c * state.margin.clamp_min(0)
-        state.lowest = torch.minimum(state.lowest, objective) if self.attack.adaptive else objective
+        state.lowest = torch.minimum(state.lowest, objective)
         if number % self.window == 0:
             over = (state.age >= self.attack.steps) | (state.lowest > self.enough * state.checked_lowest)
             state.checked_lowest = state.lowest
@@ -112,13 +110,11 @@ class _Penalty(MinimumNorm[_State]):
         )
         state.round, state.won, state.age = state.round + over, state.won & ~over, state.age * ~over
         state.mean, state.square = (moment * per_image(~over, state.x) for moment in (state.mean, state.square))
-        if self.attack.adaptive:
-            state.lowest = state.checked_lowest = state.lowest.masked_fill(over, math.inf)
-        else:  # back to the clean image, where the gradient is known
+        state.lowest = state.checked_lowest = state.lowest.masked_fill(over, math.inf)
+        if not self.attack.adaptive:  # back to the clean image, where the gradient is known
             state.w, state.x = where_images(over, state.first_w, state.w), where_images(over, state.origin, state.x)
             state.gradient = where_images(over, state.first_gradient, state.gradient)
             state.margin = torch.where(over, state.first_margin, state.margin)
-            state.checked_lowest = torch.where(over, state.c * state.first_margin, state.checked_lowest)
 
     def step(self, state: _State, number: int) -> Tensor:
         slope = (

@@ -32,7 +32,6 @@ class AttackState:
     gradient: Tensor
     margin: Tensor
     first_margin: Tensor
-    last_margin: Tensor  # while the row was active
     improved: Tensor  # whether `x` has just become `best`
 
     def __init__(self, job: Job, index: Tensor, x: Tensor | None = None) -> None:
@@ -106,9 +105,9 @@ class Algorithm(ABC, Generic[State]):
         """Which rows are at an adversarial example within the threat, by the view's scores."""
         return state.margin < 0
 
-    def finished(self, state: State, number: int) -> Tensor:
+    def finished(self, state: State, number: int) -> Tensor | None:
         """Which rows have no use for more steps. It is asked only if the algorithm `finishes`."""
-        raise NotImplementedError
+        return None
 
     def is_uniform(self, number: int) -> bool:
         """Whether this step runs the same operations, with the same constants, as every other for which this holds."""
@@ -121,8 +120,6 @@ class Found(NamedTuple):
     images: Tensor  # their indices
     best: Tensor
     cost: Tensor
-    first_margin: Tensor
-    last_margin: Tensor
 
 
 def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False) -> Found:
@@ -133,9 +130,9 @@ def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False)
     """
     job, runner = algorithm.job, algorithm.job.view.runner
     if not len(index):
-        return Found(index, job.judge.images[index], *job.judge.cost[index].expand(3, -1))
+        return Found(index, job.judge.images[index], job.judge.cost[index])
     state, waited, iterate = algorithm.init(index), runner.calls, _Iteration(algorithm, repeats)
-    found = Found(index, torch.empty_like(state.x), *state.cost.new_empty(3, len(state)))
+    found = Found(index, torch.empty_like(state.x), torch.empty_like(state.cost))
     iterate.observe(state, 0)
     for number in range(algorithm.steps):
         due = runner.calls - waited >= CALLS_PER_WAIT or algorithm.waits
@@ -155,8 +152,8 @@ def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False)
 
 
 def _store(found: Found, state: AttackState) -> None:
-    for whole, part in zip(found[1:], (state.best, state.cost, state.first_margin, state.last_margin), strict=True):
-        whole.index_copy_(0, state.position, part)
+    found.best.index_copy_(0, state.position, state.best)
+    found.cost.index_copy_(0, state.position, state.cost)
 
 
 class _Iteration(Generic[State]):
@@ -193,17 +190,16 @@ class _Iteration(Generic[State]):
         algorithm, active = self.algorithm, state.active
         algorithm.evaluate(state, number)
         if number == 0:
-            state.first_margin = state.last_margin = state.margin
+            state.first_margin = state.margin
         cost = algorithm.cost(state)
         state.improved = (cost < state.cost).logical_and_(active)
         state.best = where_images(state.cost.isposinf().logical_and_(active) | state.improved, state.x, state.best)
         state.cost = torch.where(state.improved, cost, state.cost)
-        state.last_margin = torch.where(active, state.margin, state.last_margin)
         if number < algorithm.steps:
             if algorithm.early_stop:
                 state.active = active & ~self._broken(state)
-            if algorithm.finishes:
-                state.active = state.active & ~algorithm.finished(state, number)
+            if algorithm.finishes and (finished := algorithm.finished(state, number)) is not None:
+                state.active = state.active & ~finished
 
     def _broken(self, state: State) -> Tensor:
         """The rows whose image is broken. An exact view is believed until the search ends; another is checked now."""

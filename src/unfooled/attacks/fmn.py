@@ -21,8 +21,8 @@ class FMN(Attack):
         steps: The most gradient steps.
         step_size: The first step's L2 length. By default it is 10 in L∞, and otherwise 1.
         shrink: The share by which the radius first grows or shrinks in a step, which is the paper's γ.
-        give_up: Run the schedules faster for an image that has stopped gaining, and end with a bisection. That takes
-            less than half of the steps, but is no part of the published attack.
+        give_up: Run the schedules faster for an image that has stopped gaining. That takes about half of the
+            steps, but is no part of the published attack.
 
     Raises:
         InputError: A setting is out of range.
@@ -37,9 +37,7 @@ class FMN(Attack):
     give_up: bool = False
 
     def run(self, job: Job) -> None:
-        found = search(_FMN(job, self), job.judge_clean())
-        if self.give_up:
-            refine(job, found)
+        refine(job, search(_FMN(job, self), job.judge_clean()))
 
 
 class _State(DistanceState):
@@ -78,7 +76,8 @@ class _FMN(MinimumNorm[_State]):
         left, state.progress = (state.progress * math.pi).cos_().add_(1).div_(2), state.progress + 1 / self.steps
         size, shrink = left.mul(0.99 * self.size).add_(0.01 * self.size), left.mul_(self.shrink - 0.001).add_(0.001)
         estimate = state.distance + state.margin / state.threat.dual(state.gradient).clamp_min_(TINY)
-        outside = torch.where(state.cost.isinf(), estimate, state.radius * (1 + shrink))
+        # With the paper's estimate alone, clipping can keep an image just short of its first adversarial example.
+        outside = torch.maximum(estimate * state.cost.isinf(), state.radius * (1 + shrink))
         radius = torch.where(state.margin < 0, torch.minimum(state.radius * (1 - shrink), state.cost), outside)
         state.radius = radius.nan_to_num_(0).clamp_(0, state.x[0].numel())
         x = torch.addcmul(state.x, unit(state.gradient), per_image(size, state.x))

@@ -50,7 +50,9 @@ class Job:
         """
         if self.slack is None:
             self.slack = self.view.info.rounding * magnitude(scores).median()
-        return self.judge.goal.margin(scores, classes).add_(self.slack).add_(self.confidence)
+        return self.judge.goal.margin(scores, classes).add_(
+            self.slack + self.confidence if self.confidence else self.slack
+        )
 
     def judge_clean(self) -> Tensor:
         """Let the judge see the images as they are.

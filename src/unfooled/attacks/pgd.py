@@ -1,8 +1,9 @@
 """Projected gradient descent (Madry et al. 2018)."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from unfooled.attacks.bounded import LOSSES, Bounded, BoundedAttack, BoundedState
 from unfooled.attacks.job import Job
 from unfooled.runtime.view import Loss
+from unfooled.threats import Threat
 
 LONGEST_CYCLE = 64  # steps
 
@@ -54,10 +56,16 @@ class _PGD(Bounded[_State]):
     def __init__(self, job: Job, attack: PGD) -> None:
         super().__init__(job, attack.steps, attack)
         self.attack, self.objective, image = attack, job.judge.goal.loss(LOSSES[attack.loss]), job.judge.images[:1]
-        self.ends_cycles = self.early_stop and job.judge.threat.separable
-        self.finishes |= self.ends_cycles
-        if self.ends_cycles:
-            self.factors = _odd_numbers(image.nbytes // 4, image.device)
+        threat, self.factors = job.judge.threat, _odd_numbers(image.nbytes // 4, image.device)
+        self.finishes |= self.early_stop and threat.separable
+        self.first_hashed: float = 0 if self.early_stop and threat.separable else math.inf
+        if not (
+            image.is_cuda or isinstance(threat.radii, Tensor)
+        ):  # no cycle forms while pixels still cross the threat
+            self.first_hashed += 0.9 * (1 + attack.random_start) * threat.radii / self._size(threat)
+
+    def _size(self, threat: Threat) -> Any:
+        return self.attack.step_size or threat.path_length * threat.radii / self.steps
 
     def init(self, index: Tensor) -> _State:
         state = _State(self.job, index)
@@ -69,22 +77,21 @@ class _PGD(Bounded[_State]):
     def loss(self, state: _State) -> tuple[Loss, Tensor]:
         return self.objective, state.classes
 
-    def finished(self, state: _State, number: int) -> Tensor:
+    def finished(self, state: _State, number: int) -> Tensor | None:
         finished = super().finished(state, number)
-        if not self.ends_cycles:
+        if number < self.first_hashed:
             return finished
         # The margin is hashed too, since a random model gives another one at the same point.
         point = (state.x.flatten(1).view(torch.int32) * self.factors).sum(1, keepdim=True)
         point.add_(state.margin.float().view(torch.int32)[:, None], alpha=2**24)
-        finished = finished | (state.visited == point).any(1)
-        state.visited = torch.cat([point, state.visited[:, :-1]], 1)
-        return finished
+        cycles, state.visited = (state.visited == point).any(1), torch.cat([point, state.visited[:, :-1]], 1)
+        return cycles if finished is None else cycles | finished
 
     def is_uniform(self, number: int) -> bool:
-        return not (self.give_up or self.job.judge.threat.sparse)
+        return not (self.give_up or self.job.judge.threat.sparse or number + 1 < self.first_hashed < math.inf)
 
     def step(self, state: _State, number: int) -> Tensor:
-        threat, size = state.threat, self.attack.step_size or state.threat.path_length * state.threat.radii / self.steps
+        threat, size = state.threat, self._size(state.threat)
         if threat.sparse:  # Madry et al. give no step for such a threat, and a plain one would move a single pixel
             return threat.ascend(state.x, state.gradient, size, state.origin, number / self.steps)
         return threat.project(threat.step(state.x, state.gradient, size), state.origin)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.first_layer import FirstConv, channels_last
+from unfooled.runtime.packed_layers import pack
 from unfooled.runtime.prediction import magnitude
 from unfooled.runtime.seeding import seeded_torch
 from unfooled.runtime.view import View
@@ -28,7 +29,10 @@ def optimized(view: View, sample: Tensor, *, resize: bool = True) -> View:
     set from the size of the model's activations. A module that must run as it is says so with `tunable = False`.
     """
     modules = list(view.model.modules()) if isinstance(view.model, nn.Module) else []
-    if not (any(isinstance(m, nn.Conv2d) for m in modules) and all(getattr(type(m), "tunable", True) for m in modules)):
+    if not (
+        any(isinstance(m, nn.Conv2d | nn.Linear) for m in modules)
+        and all(getattr(type(m), "tunable", True) for m in modules)
+    ):
         return view
     _keep_freed_memory()
     noise = torch.rand(sample.shape[1:], generator=torch.Generator().manual_seed(0)).to(sample)
@@ -101,7 +105,7 @@ def _survey(view: View, model: nn.Module, sample: Tensor) -> tuple[Tensor, list[
 
     with ExitStack() as hooks, seeded_torch(0, sample.device):
         for module in model.modules():
-            if isinstance(module, nn.Conv2d | nn.BatchNorm2d):
+            if isinstance(module, nn.Conv2d | nn.Linear | nn.BatchNorm2d):
                 hooks.enter_context(module.register_forward_hook(note))
         scores = view.scores(sample)
     largest = max(tensor.numel() for tensor in [sample, *(output for _, output in outputs)]) // len(sample)
@@ -132,6 +136,11 @@ def _rebuild(model: nn.Module, pairs: list[tuple[Any, Any]], sample: Tensor) -> 
         children.update({name: replacements[child] for name, child in children.items() if child in replacements})
         if type(module) is nn.Sequential:
             _streamline(children)
+    for module in model.modules() if sample.device.type == "cpu" else ():
+        if isinstance(module, nn.Linear | nn.Conv2d) and _plain(
+            module, nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d, watched=True
+        ):
+            pack(module)
 
 
 def _streamline(children: dict[str, Any]) -> None:

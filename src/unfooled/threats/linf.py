@@ -43,12 +43,12 @@ class Linf(Threat):
         return l1_norm(gradient)
 
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
-        radius = per_image(self.radii, x)
+        radius = per_image(self.radii, x) if isinstance(self.radii, Tensor) else self.radii
         # `clamp` between two tensors is slower than this on a CPU.
         return (origin - radius).clamp_min_(x).clamp_max_(origin + radius).clamp_(0, 1)
 
     def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
-        return gradient.sign().mul_(per_image(size, x)).add_(x)
+        return gradient.sign().mul_(per_image(size, x) if isinstance(size, Tensor) else size).add_(x)
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         return uniform_noise(origin, generator).mul_(per_image(self.radii, origin)).add_(origin).clamp_(0, 1)
