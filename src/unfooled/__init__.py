@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from unfooled import attacks, data, defenses, evaluation, feedback, models, reporting, training
     from unfooled.defenses.search import defend
     from unfooled.errors import InputError
-    from unfooled.evaluation import Report, audit, compare
+    from unfooled.evaluation import Report, audit, compare, evaluate
     from unfooled.io.checkpoints import load, save
     from unfooled.io.loading import open_model
     from unfooled.runtime.prediction import predict
     from unfooled.threats import L1, L2, Linf, Threat
     from unfooled.training import train
 
-__version__ = "0.4.0"
-__all__ = ["audit", "compare", "defend", "load", "open_model", "predict", "save", "train"]
+__version__ = "0.5.0"
+__all__ = ["audit", "compare", "defend", "evaluate", "load", "open_model", "predict", "save", "train"]
 __all__ += ["L1", "L2", "InputError", "Linf", "Report", "Threat"]
 __all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "reporting", "training"]
 
@@ -23,7 +23,7 @@ __all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "
 _HOMES = {
     "io.checkpoints": ("load", "save"),
     "errors": ("InputError",),
-    "evaluation": ("Report", "audit", "compare"),
+    "evaluation": ("Report", "audit", "compare", "evaluate"),
     "io.loading": ("open_model",),
     "runtime.prediction": ("predict",),
     "threats": ("L1", "L2", "Linf", "Threat"),

@@ -171,3 +171,19 @@ def test_ctrl_c_leaves_a_page(run, tmp_path, monkeypatch):
     status, out, _ = run("audit NET --data mnist-5k --eps 0.05 --limit 50 --out a")
     assert (status, "interrupted" in out) == (130, True)
     assert "In doubt" in (tmp_path / "a/report.html").read_text("utf-8")
+
+
+def test_evaluate_writes_a_papers_table(run, tmp_path):
+    line = "evaluate NET --data mnist-5k --eps 0.06 --limit 30 --seeds 2 --attacks fgsm,PGD-20 --via NET --out table"
+    status, out, _ = run(f"{line} --json")
+    rows = {row["name"]: row for row in json.loads(out)["rows"]}
+    assert (status, list(rows)) == (0, ["Clean", "FGSM", "PGD-20", "Transfer", "Audit", "Worst case"])
+    assert rows["Clean"]["accuracy"] > rows["FGSM"]["accuracy"] >= rows["Worst case"]["accuracy"]
+    assert r"L$_\infty$ 0.06" in (tmp_path / "table/evaluation.tex").read_text("utf-8")
+    assert "Worst case" in run(line)[1]
+
+
+def test_giving_up_is_an_option_of_the_attacks_that_have_it(run, tmp_path):
+    assert run("attack NET --data mnist-5k --eps 0.02 --limit 9 --give-up --out a")[0] == 0
+    assert "give_up=True" in json.loads((tmp_path / "a/attack.json").read_text("utf-8"))["attack"]
+    assert "has no --give-up" in run("attack NET --data mnist-5k --eps 0.02 --attack fgsm --give-up")[2]

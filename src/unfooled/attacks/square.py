@@ -72,8 +72,9 @@ class GuidedSquare(Square):
 def search_by_scores(job: Job, index: Tensor, queries: int, *, from_best: bool = False) -> None:
     """Random search in any threat on the images `index`, afresh or, with smaller squares, from their examples."""
     if len(index) and not job.expired:
-        give_up = not (from_best or job.judge.threat.sparse)
-        attack = GuidedSquare(queries, 0.3 if from_best else 0.8, early_stop=job.judge.draws == 1, give_up=give_up)
+        sparse = job.judge.threat.sparse  # such a threat's queries make no use of a gradient
+        kind, give_up = Square if sparse else GuidedSquare, not (from_best or sparse)
+        attack = kind(queries, 0.3 if from_best else 0.8, early_stop=job.judge.draws == 1, give_up=give_up)
         search(_RandomSearch(job, attack, from_best=from_best), index)
 
 

@@ -60,8 +60,8 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-COMMANDS = studies.demo, auditing.audit, auditing.compare, attacking.attack, training.train, defending.defend
-for command in *COMMANDS, predicting.predict, studies.reproduce:
+COMMANDS = studies.demo, auditing.audit, auditing.compare, attacking.attack, attacking.evaluate, training.train
+for command in *COMMANDS, defending.defend, predicting.predict, studies.reproduce:
     app.command()(_with_exit_status(options.expand_groups(command)))
 
 

@@ -1,6 +1,7 @@
-"""The `attack` command."""
+"""The `attack` and `evaluate` commands."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,26 +16,44 @@ NAMES = (
     "fgsm, bim, pgd, apgd, apgd-t, targeted-pgd, square, guided-square, deepfool, fab, fmn, carlini-wagner, boundary "
     "or guided-boundary."
 )
+USUAL = "Only these of fgsm, pgd-20, pgd-100, apgd-ce, apgd-t, fab and square, with commas. The audit always runs."
 
 
-def _surrogate(name: str, loading: ModelOptions, images: "uf.data.Split") -> Any:
-    """Load the model of `--via`. An untrained or wrongly set up one is refused, as any target would look robust."""
-    from unfooled.evaluation.setup_faults import setup_faults
-    from unfooled.models.digests import model_digest
+@dataclass(frozen=True)
+class ViaOptions:
+    """The options for a second model, from which an attack is transferred."""
 
-    net = loading.open(name)
-    has_weights = loading.weights or hasattr(net, "weights_used")
-    if not has_weights and model_digest(uf.open_model(name, seed=0)) != model_digest(uf.open_model(name, seed=1)):
-        raise InputError(f"--via {name} draws its weights at random. Give its trained ones with --via-weights.")
-    if faults := setup_faults(net, images):
-        raise InputError(f"--via {name}: " + re.sub(r"--(weights|mean|std|bgr)", r"--via-\1", faults[0]))
-    return net
+    via: Annotated[str | None, Option(help="A second model, to transfer the attack from.")] = None
+    via_weights: Annotated[Path | None, Option(help="Like --weights, for the second model.")] = None
+    via_mean: Annotated[str | None, Option(help="Like --mean, for the second model.")] = None
+    via_std: Annotated[str | None, Option(help="Like --std, for the second model.")] = None
+    via_bgr: Annotated[bool, Option("--via-bgr", help="Like --bgr, for the second model.")] = False
+
+    def __post_init__(self) -> None:
+        if self.via is None and (self.via_weights or self.via_mean or self.via_std or self.via_bgr):
+            raise InputError("--via-weights, --via-mean, --via-std and --via-bgr are for the model that --via names.")
+
+    def open(self, device: str | None, images: "uf.data.Split") -> Any:
+        """Load the model, if any. An untrained or wrongly set up one is refused, as any target would look robust."""
+        from unfooled.evaluation.setup_faults import setup_faults
+        from unfooled.models.digests import model_digest
+
+        if (name := self.via) is None:
+            return None
+        net = ModelOptions(self.via_weights, self.via_mean, self.via_std, self.via_bgr, device).open(name)
+        has_weights = self.via_weights or hasattr(net, "weights_used")
+        if not has_weights and model_digest(uf.open_model(name, seed=0)) != model_digest(uf.open_model(name, seed=1)):
+            raise InputError(f"--via {name} draws its weights at random. Give its trained ones with --via-weights.")
+        if faults := setup_faults(net, images):
+            raise InputError(f"--via {name}: " + re.sub(r"--(weights|mean|std|bgr)", r"--via-\1", faults[0]))
+        return net
 
 
 def attack(
     model: options.Model,
     loading: ModelOptions,
     source: DataOptions,
+    second: ViaOptions,
     name: Annotated[str, Option("--attack", help=NAMES)] = "pgd",
     norm: options.Norm = options.DEFAULT_NORM,
     eps: Annotated[str | None, Option(help="The radius, such as 8/255. Leave it out for the smallest change.")] = None,
@@ -47,11 +66,6 @@ def attack(
     give_up: Annotated[bool, Option("--give-up", help="Save time by dropping images that seem out of reach.")] = False,
     confidence: Annotated[float | None, Option(help="Carlini-Wagner's kappa.")] = None,
     target: Annotated[str | None, Option(help="The name of the class to reach.")] = None,
-    via: Annotated[str | None, Option(help="A second model, to transfer the attack from.")] = None,
-    via_weights: Annotated[Path | None, Option(help="Like --weights, for the second model.")] = None,
-    via_mean: Annotated[str | None, Option(help="Like --mean, for the second model.")] = None,
-    via_std: Annotated[str | None, Option(help="Like --std, for the second model.")] = None,
-    via_bgr: Annotated[bool, Option("--via-bgr", help="Like --bgr, for the second model.")] = False,
     batch_size: options.BatchSize = None,
     seed: options.Seed = 0,
 ) -> None:
@@ -65,11 +79,8 @@ def attack(
     settings: dict[str, Any] = {"steps": steps, "step_size": length, "restarts": restarts, "confidence": confidence}
     method = options.configured("attack", name, uf.attacks.ATTACKS, **settings, give_up=give_up or None)
     threat = method.accept(options.threat(norm, eps))
-    via_loading = ModelOptions(via_weights, via_mean, via_std, via_bgr, loading.device)
     if png and not out:
         raise InputError("--png needs --out, the folder to write to.")
-    if via is None and via_loading.any_given:
-        raise InputError("--via-weights, --via-mean, --via-std and --via-bgr are for the model that --via names.")
     net = loading.open(model)
     if out:
         claim_attack_folder(out)
@@ -80,7 +91,7 @@ def attack(
     if target is not None:
         targets = y.new_full(y.shape, Matching.of(net, uf.predict(net, x[:1]).shape[1]).find(target))
         more.append(("Of the target class", f"{int((targets == y).sum()):,}, which need no change"))
-    other = None if via is None else _surrogate(via, via_loading, test)
+    other = second.open(loading.device, test)
     result = method(net, x, y, threat, targets=targets, via=other, seed=seed, batch_size=batch_size, progress=True)
     if out:
         title = f"{type(method).__name__} on {short_name(model)}, with {short_name(source.data)}"
@@ -88,3 +99,44 @@ def attack(
     options.show(uf.reporting.attack_table(result, threat, more))
     if out:
         print(f"The page is {out / 'report.html'}")
+
+
+def evaluate(
+    model: options.Model,
+    loading: ModelOptions,
+    source: DataOptions,
+    second: ViaOptions,
+    eps: Annotated[str, Option(help="The radius, such as 0.3 or 8/255.")],
+    norm: options.Norm = options.DEFAULT_NORM,
+    out: Annotated[Path | None, Option(help="The folder for the table as JSON, CSV and LaTeX.")] = None,
+    attacks: Annotated[str | None, Option(help=USUAL)] = None,
+    seeds: Annotated[int, Option(min=1, help="How many seeds each attack is run with.")] = 3,
+    effort: options.Effort = "standard",
+    limit: options.Limit = None,
+    batch_size: options.BatchSize = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Make a paper's table: the usual attacks, the audit, and their worst case."""
+    from unfooled.runtime.files import claim_folder
+
+    threat, net = options.threat(norm, eps), loading.open(model)
+    if out:
+        claim_folder(out, "evaluate")
+    test, _ = source.test_split(net, limit, out)
+    model_name, data_name = map(uf.reporting.wording.short_name, (model, source.data))
+    given: dict[str, Any] = {"model_name": model_name, "data_name": data_name, "seeds": seeds, "seed": seed}
+    given |= {"attacks": None if attacks is None else re.findall(r"[^,\s]+", attacks), "effort": effort}
+    other = second.open(loading.device, test)
+    evaluation = uf.evaluate(
+        net, test.pixels, test.labels, threat, via=other, batch_size=batch_size, progress=True, **given
+    )
+    if as_json:
+        print(uf.reporting.tables.evaluation_json(evaluation))
+    else:
+        options.show(uf.reporting.evaluation_table(evaluation))
+    if other is None:
+        options.tell("For a row on transfer, name a second model with --via.")
+    if out:
+        uf.reporting.save_evaluation(evaluation, out)
+        options.tell(f"The table is in {out}, as JSON, CSV and LaTeX.")

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from unfooled.attacks import Result
 from unfooled.evaluation import Comparison, Report
+from unfooled.evaluation.paper_table import Evaluation
 from unfooled.reporting import wording
 from unfooled.threats import Threat
 
@@ -91,3 +92,8 @@ def comparison_json(comparison: Comparison, names: Sequence[str]) -> str:
     """Write a comparison as JSON: its reports as in `audit_json`, each with its folder, and their differences."""
     reports = [{"folder": n, **r.model_dump(exclude=PER_IMAGE)} for n, r in zip(names, comparison.reports, strict=True)]
     return json.dumps({"reports": reports, "differences": list(map(asdict, comparison.differences))}, indent=2)
+
+
+def evaluation_json(evaluation: Evaluation) -> str:
+    """Write an evaluation without its per-image lists as JSON."""
+    return json.dumps(evaluation.model_dump(exclude={"rows": {"__all__": {"right"}}}), indent=2)

@@ -155,6 +155,5 @@ class Analysis(BaseAnalysis):
             f"{scale.rounds} rounds (in the paper, 10, 20 and 15). Boundary makes {scale.queries:,} queries.",
             f"The audit's effort is {scale.effort}. The vote keeps 16 training images of each class to choose from.",
             "The attacks are this library's, with Foolbox's settings.",
-            "Our DeepFool compares the classes only at its first step.",
             "In scenario B, each step of an attack sees one random choice of the vote's training images.",
         ]
