@@ -9,19 +9,21 @@ import json
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, partial
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import large
 import torch
 from common import Counted, hardware, measure, parser, reference_case
 from rivals import OURS, Rival, rivals
 from torch import Tensor, nn
 
 import unfooled as uf
+from unfooled.threats import NORMS
 
 BATCH = 250  # for the rivals on a CPU, where it is faster than 1,000 at once
 RADII = {
@@ -33,13 +35,18 @@ RADII = {
 }
 
 
-def threats(name: str, model: str) -> Iterator[uf.Threat]:
-    attack = OURS[name]
-    return (
-        kind(None if attack.smallest else RADII[model][kind.norm])
-        for kind in (uf.Linf, uf.L2, uf.L1)
-        if issubclass(kind, attack.norms)
-    )
+def threats(name: str, norms: list[str], radius: Callable[[type[uf.Threat]], float]) -> Iterator[uf.Threat]:
+    kinds = (NORMS[norm] for norm in norms if issubclass(NORMS[norm], OURS[name].norms))
+    return (kind(None if OURS[name].smallest else radius(kind)) for kind in kinds)
+
+
+@lru_cache(1)
+def problem(folder: Path, name: str, count: int, device: str) -> tuple[nn.Module, Tensor, Tensor, Callable]:
+    """A model, its images and labels, and a function that gives its radius in a norm."""
+    if name in large.NAMES:
+        model, x, y = large.load(name, count, device)
+        return model, x, y, cache(lambda kind: large.radius(name, kind, model, x, y))
+    return *reference_case(folder, name, count, device), lambda kind: RADII[name][kind.norm]
 
 
 def run_rival(rival: Rival, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
@@ -69,10 +76,14 @@ def strength(model: nn.Module, x: Tensor, y: Tensor, examples: Tensor, threat: u
     return int((right & ~(fooled & (distance <= threat.radius * 1.001))).sum())
 
 
-def heat(name: str, threat: uf.Threat, model: nn.Module, x: Tensor, y: Tensor) -> dict[str, Any]:
+def heat(
+    name: str, threat: uf.Threat, model: nn.Module, x: Tensor, y: Tensor, only: list[str] | None
+) -> dict[str, Any]:
     """Every contender in turn, on the same images."""
     contenders = {"unfooled": partial(run_ours, OURS[name], threat)}
-    contenders |= {who: partial(run_rival, rival) for who, rival in rivals(name, threat).items()}
+    contenders |= {
+        who: partial(run_rival, rival) for who, rival in rivals(name, threat).items() if who in (only or [who])
+    }
     results = {}
     for who, run in contenders.items():
         torch.manual_seed(0)
@@ -91,7 +102,7 @@ def summary(heats: list[dict[str, Any]]) -> str:
     """One row for each attack, norm and size, over the models."""
     lines = [
         "| attack | norm | images | × fastest rival | its worst model | × Foolbox | × fewer passes | × less memory "
-        "| as strong on |",
+        "| within 2% on |",
         "|" + " --- |" * 9,
     ]
     groups = defaultdict(list)
@@ -107,8 +118,9 @@ def summary(heats: list[dict[str, Any]]) -> str:
             ratios["memory"].append(max(fastest["megabytes"], 1) / max(ours["megabytes"], 1))
             if "foolbox" in others:
                 ratios["foolbox"].append(others["foolbox"]["seconds"] / ours["seconds"])
-            allowance = 1.02 if OURS[each["attack"]].smallest else 1
-            strong += ours["strength"] <= allowance * min(result["strength"] for result in others.values())
+            best = min(result["strength"] for result in others.values())
+            smallest = OURS[each["attack"]].smallest
+            strong += ours["strength"] <= (1.02 * best if smallest else best + 0.02 * each["images"])
         mean = {key: f"{geometric_mean(values):.1f}" for key, values in ratios.items()}
         fewest = min(each["images"] for each in group)
         images = f"{size}" if fewest == size else f"{fewest}–{max(each['images'] for each in group)}"
@@ -120,7 +132,9 @@ def summary(heats: list[dict[str, Any]]) -> str:
 
 
 def main() -> None:
-    options = parser(__doc__)
+    options = parser(__doc__, large.NAMES)
+    options.add_argument("--norms", nargs="+", default=list(NORMS), choices=list(NORMS))
+    options.add_argument("--rivals", nargs="+", help="race only these libraries")
     options.add_argument("--attacks", nargs="+", default=list(OURS), choices=list(OURS))
     options.add_argument("--images", nargs="+", type=int, default=[16, 1000])
     options.add_argument("--limit", type=float, default=600, help="use fewer images where a rival needs more seconds")
@@ -130,10 +144,10 @@ def main() -> None:
     heats = [json.loads(line) for line in args.out.read_text().splitlines()] if args.out.exists() else []
     print(hardware(args.device))
     for size, model_name, name in product(sorted(args.images), args.models, args.attacks):
-        model, x, y = reference_case(args.reference, model_name, size, args.device)
+        model, x, y, radius = problem(args.reference, model_name, size, args.device)
         if x.is_cuda:  # starting CUDA's libraries is nobody's time
             model(x.clone().requires_grad_()).sum().backward()
-        for threat in threats(name, model_name):
+        for threat in threats(name, args.norms, radius):
             key = {"attack": name, "norm": threat.norm, "model": model_name}
             earlier = [each for each in heats if key.items() <= each.items()]
             if any(each["size"] == size for each in earlier):
@@ -142,7 +156,9 @@ def main() -> None:
             if earlier and args.device == "cpu":  # the smaller heat tells how long the slowest rival will need
                 pace = max(result["seconds"] for result in earlier[-1]["results"].values()) / earlier[-1]["images"]
                 count = min(size, max(earlier[-1]["images"], int(args.limit / pace)))
-            results = heat(name, threat, model, x[:count], y[:count])
+            if not set(args.rivals or [None]) & {None, *rivals(name, threat)}:
+                continue
+            results = heat(name, threat, model, x[:count], y[:count], args.rivals)
             heats.append({**key, "size": size, "images": count, "results": results})
             with args.out.open("a") as file:
                 print(json.dumps(heats[-1]), file=file)

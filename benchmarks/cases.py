@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import large
 import zoo
 from common import reference_case
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ REFERENCE_THREATS = {
 
 @dataclass(frozen=True)
 class Case:
-    group: str  # "tuning" or "held-out" for the zoo's halves, or "reference"
+    group: str  # "tuning" or "held-out" for the zoo's halves, "reference" or "large"
     model: str
     threat: uf.Threat
 
@@ -28,6 +29,8 @@ class Case:
         """The model, and the first `count` test images with their labels."""
         if self.group == "reference":
             return reference_case(Path(os.environ["UNFOOLED_REFERENCE"]), self.model, count, device)
+        if self.group == "large":
+            return large.load(self.model, count, device)
         test = uf.data.load(zoo.MEMBERS[self.model].data).test[:count].to(device)
         return zoo.load(self.model).to(device), test.images, test.labels
 
@@ -40,12 +43,13 @@ CASES = [
         for threat in zoo.THREATS[member.data]
     ),
     *(Case("reference", name, threat) for name, threats in REFERENCE_THREATS.items() for threat in threats),
+    *(Case("large", name, threat) for name in large.CIFAR for threat in (large.TRAINED_AGAINST, uf.L2(0.5))),
 ]
 GROUPS = ("tuning", "held-out", "reference")
 
 
 def add_options(options) -> None:
-    options.add_argument("--groups", nargs="+", default=GROUPS, choices=GROUPS)
+    options.add_argument("--groups", nargs="+", default=GROUPS, choices=[*GROUPS, "large"])
     options.add_argument("--models", nargs="+", choices=sorted({case.model for case in CASES}), metavar="NAME")
     options.add_argument("--norms", nargs="+", default=["linf", "l2", "l1"], choices=["linf", "l2", "l1"])
     options.add_argument("--device", default="cpu")

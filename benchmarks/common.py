@@ -20,12 +20,12 @@ from torch import Tensor, nn
 MODELS = ("mnist_cnn_a_adv", "cifar_cnn_a_mix", "cifar_resnet2b", "mnist_trades_smallcnn", "cifar_resnet20")
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, more_models: tuple[str, ...] = ()) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     reference = os.environ.get("UNFOOLED_REFERENCE")
     options.add_argument("--reference", type=Path, default=reference, required=not reference, help="the models' folder")
     options.add_argument("--device", default="cpu")
-    options.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    options.add_argument("--models", nargs="+", default=MODELS, choices=MODELS + more_models)
     return options
 
 

@@ -71,7 +71,8 @@ def test_the_batch_is_halved_until_it_fits_and_that_is_stored(tmp_path):
 
 
 @pytest.mark.parametrize(("stop", "reached"), [(0.2, 1000), (0.8, 2000)])
-def test_ctrl_c_leaves_a_report_that_its_examples_bear_out(tmp_path, stop, reached):
+def test_ctrl_c_leaves_a_report_that_its_examples_bear_out(tmp_path, stop, reached, monkeypatch):
+    monkeypatch.setattr("unfooled.evaluation.subject.MEMORY_PER_THOUSAND", 2**60)  # small shards on any GPU
     net, calls, last = small_cnn(), [], [None]
     x, y = labelled(net, 2000)
 

@@ -22,6 +22,8 @@ from unfooled.runtime.storage import Pixels, as_floats, pieces
 from unfooled.runtime.view import View
 from unfooled.threats import L2, Threat
 
+MEMORY_PER_THOUSAND = 2**34  # bytes of a GPU's memory, for each 1,000 images of a shard
+
 
 class Subject:
     """The model, as its `real` view and a `fast` copy, and the `images`, which may be on disk.
@@ -36,7 +38,9 @@ class Subject:
             classes = self.real.scores(place(images[:2], model)).shape[1]
             self.fast = optimized(self.real, self.sample, resize=batch_size is None)
         require_classes(labels, classes)
-        self.shard_size = min(2 * shard_size(self.sample), 1000)  # whatever the number of processes
+        memory = torch.cuda.get_device_properties(self.device).total_memory if self.sample.is_cuda else 0
+        thousands = max(1, round(memory / MEMORY_PER_THOUSAND))
+        self.shard_size = thousands * min(2 * shard_size(self.sample), 1000)  # whatever the number of processes
 
     def __len__(self) -> int:
         return len(self.labels)

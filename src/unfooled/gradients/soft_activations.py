@@ -48,7 +48,7 @@ class _SoftSlope(torch.autograd.Function):
         if ctx.chain is None:
             return F.hardsigmoid(z * (3 / width), inplace=True).mul_(error), None, None, None, None
         rise = ctx.chain(z + width).sub_(ctx.chain(z - width))
-        return rise.div_(2 * width).mul_(error), None, None, None, None
+        return rise.mul_(0.5 / width).mul_(error), None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,8 @@ class SoftActivations(TorchFunctionMode):
             self._moments[site] = count + len(z), total, squares
         if site not in self.deviations:  # the model has taken another path, or its batch is not the first axis
             return self.width * z.std(correction=0).nan_to_num(1).clamp_min(1e-4)
-        return (self.width * self.deviations[site]).to(z.dtype)
+        # In the layout of `z`, since arithmetic on tensors of two layouts is several times slower.
+        return torch.empty_like(z[:1]).copy_(self.deviations[site]).mul_(self.width)
 
     def _source(self, argument: Any) -> tuple[Tensor, Chain] | None:
         """The tensor that `argument` is an elementwise function of, and that function; None for a constant."""
