@@ -1,8 +1,8 @@
 """Networks of the size that users have.
 
 On a GPU, the two CIFAR-10 networks are trained against L∞ 8/255, once. A CPU would need days for that, so there they
-stay untrained. The timm networks get their published weights, and CIFAR-10's images at 224 × 224. A network that was not
-trained on these images is attacked on its own answers, at the radius that breaks about half of them.
+stay untrained. The timm networks get their published weights, and CIFAR-10's images at 224 × 224. A network that was
+not trained on these images is attacked on its own answers, at the radius that breaks about half of them.
 """
 
 import os

@@ -73,7 +73,7 @@ def wrapped(args: argparse.Namespace) -> None:
 def honest(args: argparse.Namespace) -> None:
     """Each audit has its own seed and its own test images. The sizes take turns over the norms."""
     audits, accused = Counter[int](), Counter[int]()
-    for number, case in enumerate(case for case in cases.CASES if case.group != "reference"):
+    for number, case in enumerate(case for case in cases.CASES if case.group in ("tuning", "held-out")):
         model, x, y = case.load(2000)
         for turn in range(args.turns):
             size, seed = SIZES[(number + turn) % len(SIZES)], number * args.turns + turn

@@ -53,7 +53,9 @@ def test_the_algorithm_page_has_the_schedule_and_every_stage_of_a_report():
     assert all(table in page for table in schedule_tables.tables()), "run python docs/schedule_tables.py"
     for stage in uf.audit(net, *labelled(net, 100), uf.Linf(0.01)).stages:
         name = stage.name.partition(", through")[0]
-        assert f"`{name}`" in page or f"`{name.removeprefix('self-check: ')}`" in page
+        assert (
+            f"`{name}`" in page or f"`{name.removeprefix('self-check: ')}`" in page or f"`self-check: {name}`" in page
+        )
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda path: path.name)

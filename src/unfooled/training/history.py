@@ -93,4 +93,4 @@ def accuracy(net: nn.Module, split: Split) -> float:
 def robust_accuracy(net: nn.Module, split: Split, threat: Threat) -> float:
     """The accuracy under 20 steps of PGD, on images from all over the split. It serves only to compare epochs."""
     some = split.spread(ATTACKED_IMAGES)
-    return int((~PGD(steps=20)(net, some.pixels, some.labels, threat).success).sum()) / len(some)
+    return int((~PGD(steps=20, give_up=True)(net, some.pixels, some.labels, threat).success).sum()) / len(some)
