@@ -32,6 +32,7 @@ from unfooled.threats.base import require_threat
 from unfooled.threats.geometry import where
 
 WORTH_OPTIMIZING = 64  # passes; fewer don't repay the making of a faster copy
+LARGE_IMAGE = 2**16  # values; a quarter as many passes repay it on larger images
 ATTACKS: dict[str, type["Attack"]] = {}  # by their names on the command line
 
 
@@ -181,7 +182,9 @@ class Attack(ABC):
             if via is not None:
                 info = real.info.updated(precision=ModelInfo.of(via, first.device).precision)
                 source = View(via, info, real.runner, exact=transfer)
-            worth_it = len(x) * getattr(self, "steps", 1) >= WORTH_OPTIMIZING
+            worth_it = (
+                len(x) * getattr(self, "steps", 1) * (4 if first.numel() > LARGE_IMAGE else 1) >= WORTH_OPTIMIZING
+            )
             view = optimized(source, first, resize=batch_size is None) if worth_it else source
             real = replace(real, info=view.info) if via is None else real
             update = stack.enter_context(bar(type(self).__name__, len(x), progress))
