@@ -69,8 +69,8 @@ def fgsm(sizes: list[float], net: Any, source: nn.Module, x: Tensor, y: Tensor) 
         return columns | curve("white", first) | curve("true", EOT(Function(net.attack_views()["every glimpse"], net)))
     if not uf.feedback.rule_of(net):
         return columns | curve("white", net)
-    for eps in sizes:  # FGSM on the log-odds, since these networks' logits are so large that cross-entropy underflows
-        columns[f"true {eps}"] = ~PGD(1, eps, random_start=False)(net, x, y, uf.Linf(eps)).success
+    for eps in sizes:  # FGSM on the margin, since these networks' logits are so large that cross-entropy underflows
+        columns[f"true {eps}"] = ~PGD(1, eps, random_start=False, loss="margin")(net, x, y, uf.Linf(eps)).success
     with uf.feedback.false_gradients(net):
         return columns | curve("white", net)
 
