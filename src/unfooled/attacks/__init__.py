@@ -10,9 +10,11 @@ from unfooled.attacks.export import Export, export_png
 from unfooled.attacks.fab import FAB
 from unfooled.attacks.fgsm import BIM, FGSM
 from unfooled.attacks.fmn import FMN
+from unfooled.attacks.hop_skip_jump import HopSkipJump
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.pgd import PGD
+from unfooled.attacks.rays import RayS
 from unfooled.attacks.square import GuidedSquare, Square
 from unfooled.attacks.targeted import TargetedPGD
 from unfooled.gradients.adaptive import BPDA, EOT, Function
@@ -37,8 +39,10 @@ __all__ = [
     "Function",
     "GuidedBoundary",
     "GuidedSquare",
+    "HopSkipJump",
     "Job",
     "Judge",
+    "RayS",
     "Result",
     "Square",
     "TargetedPGD",

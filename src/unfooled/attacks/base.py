@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from unfooled.attacks.goals import TARGETED, UNTARGETED
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
 from unfooled.errors import InputError, choose, require_count, require_size
-from unfooled.gradients.adaptive import Function
+from unfooled.gradients.adaptive import BPDA, EOT, Function
+from unfooled.runtime.adapting import Model, adapt, with_adapted
 from unfooled.runtime.devices import place
 from unfooled.runtime.inputs import as_labels, gathered, require_classes
 from unfooled.runtime.model_info import ModelInfo
@@ -95,6 +96,14 @@ def _as_targets(targets: Any, labels: Tensor) -> Tensor:
     return classes
 
 
+class _Options(NamedTuple):
+    targets: Any
+    seed: int
+    batch_size: int | None
+    keep_modes: bool
+    progress: bool
+
+
 @dataclass(frozen=True)
 class Attack(ABC):
     """An attack's settings, as a frozen dataclass. Call it to attack a model. A subclass defines `run`."""
@@ -128,13 +137,13 @@ class Attack(ABC):
 
     def __call__(
         self,
-        model: nn.Module,
+        model: Model,
         images: Any,
         labels: Any = None,
         threat: Threat | None = None,
         *,
         targets: Any = None,
-        via: nn.Module | None = None,
+        via: Model | None = None,
         seed: int = 0,
         batch_size: int | None = None,
         keep_modes: bool = False,
@@ -143,8 +152,8 @@ class Attack(ABC):
         """Attack a model.
 
         Args:
-            model: A module from images in [0, 1] to class scores. It alone decides what is a success, and it is left as
-                it was.
+            model: A module or a function from images in [0, 1] to class scores, in any form that the audit takes. It
+                alone decides what is a success, and it is left as it was.
             images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
             labels: A class index, or a one-hot row, for each image.
             threat: What the attack may change. It may have a radius for each image.
@@ -165,11 +174,20 @@ class Attack(ABC):
         threat = self.accept(threat)
         if batch_size is not None:
             require_count("batch_size", batch_size)
+        with torch.inference_mode(False):
+            x, y = gathered(images, labels)
+        options = _Options(targets, seed, batch_size, keep_modes, progress)
+        second = via if via is None or isinstance(via, BPDA | EOT | Function) else adapt(via, x, batch_size)
+        return with_adapted(model, x, batch_size, lambda net: self._attack(net, second, x, y, threat, options))
+
+    def _attack(
+        self, model: nn.Module, via: nn.Module | None, x: Pixels, y: Tensor, threat: Threat, options: "_Options"
+    ) -> Result:
+        targets, seed, batch_size, keep_modes, progress = options
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))  # this turns gradients on too
             for module in (model,) if via is None else (model, via):
                 stack.enter_context(borrowed(module, keep_modes=keep_modes))
-            x, y = gathered(images, labels)
             classes, goal = (y, UNTARGETED) if targets is None else (_as_targets(targets, y), TARGETED)
             first = place(x[:1], model)
             threat = threat.for_images(len(x), first)

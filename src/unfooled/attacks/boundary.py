@@ -73,7 +73,13 @@ def search_by_decisions(job: Job, index: Tensor, queries: int) -> None:
 
 
 def _walk(kind: Callable[[Job, int, Tensor], Algorithm[Any]], job: Job, index: Tensor, steps: int) -> Found:
-    """Walk from the nearest misclassified image or noise, moved up to the boundary, where an image has such a start."""
+    """Walk from each image's start, once that is moved up to the boundary."""
+    index, starts = misclassified_starts(job, index)
+    return search(kind(job, steps, tighten(job, index, starts, 0, 8)), index)
+
+
+def misclassified_starts(job: Job, index: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the images `index` for which another image, or else noise, meets the goal; and the nearest that does."""
     pool, origin = job.judge.images, job.judge.images[index]
     noise = torch.rand(STARTS, *pool.shape[1:], generator=job.generator, device=pool.device, dtype=pool.dtype)
     starts, found = origin.clone(), torch.zeros_like(index, dtype=torch.bool)
@@ -86,7 +92,7 @@ def _walk(kind: Callable[[Job, int, Tensor], Algorithm[Any]], job: Job, index: T
         distance = torch.cdist(origin.flatten(1), candidates.flatten(1)).masked_fill_(~usable, torch.inf)
         fresh = usable.any(1) & ~found
         starts[fresh], found = candidates[distance.argmin(1)[fresh]], found | fresh
-    return search(kind(job, steps, tighten(job, index[found], starts[found], 0, 8)), index[found])
+    return index[found], starts[found]
 
 
 class _State(DistanceState):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.judge import Judge
+from unfooled.runtime.metering import Meter
 from unfooled.runtime.prediction import magnitude
 from unfooled.runtime.view import View
 
@@ -24,6 +25,8 @@ class Job:
             adversarial example. It is set from the first scores.
         confidence: How much further the attacker wants to be.
         deadline: When to stop, on the clock of `time.monotonic`.
+        meter: Counts the model's queries, if they have a budget.
+        last_query: The count at which to stop.
     """
 
     judge: Judge
@@ -32,11 +35,23 @@ class Job:
     slack: Tensor | None = None
     confidence: float = 0.0
     deadline: float = math.inf
+    meter: Meter | None = None
+    last_query: int = 0
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether the deadline has passed."""
+        return time.monotonic() > self.deadline
+
+    @property
+    def queries_left(self) -> float:
+        """How many more images the model may be shown."""
+        return self.last_query - self.meter.count if self.meter else math.inf
 
     @property
     def expired(self) -> bool:
-        """Whether the deadline has passed."""
-        return time.monotonic() > self.deadline
+        """Whether the time or the queries have run out."""
+        return self.out_of_time or self.queries_left <= 0
 
     def margin(self, scores: Tensor, classes: Tensor) -> Tensor:
         """Measure how far a search still has to go.

@@ -19,7 +19,12 @@ from unfooled.errors import InputError, choose
 T = TypeVar("T")
 DEFAULT_NORM = "linf"
 
-Model = Annotated[str, Argument(help="A checkpoint of ours, file.py:function, package.module:function or timm:NAME.")]
+FORMS = (
+    "A checkpoint of ours, an .onnx file, a save_pretrained folder, hf:NAME, timm:NAME, pt2:FILE, torchscript:FILE, "
+    "file.py:function or package.module:function."
+)
+
+Model = Annotated[str, Argument(help=FORMS)]
 Size = Annotated[str | None, Option(help="What image files are scaled to: 224, or HEIGHTxWIDTH.")]
 WhiteLevel = Annotated[float | None, Option(help="The value of white in images of other than 8 bits, such as 4095.")]
 DataDir = Annotated[Path | None, Option(help="Where named data sets are kept.", envvar="UNFOOLED_DATA")]

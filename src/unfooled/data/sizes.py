@@ -23,10 +23,15 @@ def shape_of(model: object) -> Shape | None:
 
 
 def framing_for(model: Any, shape: Shape, white_level: float | None = None) -> Framing:
-    """How `model` wants its images cropped and scaled to `shape`: by timm's own transform, if it has a `crop_mode`."""
+    """How `model` wants its images cropped and scaled to `shape`.
+
+    That is by its `image_transform`, which a Hugging Face model has, or by timm's transform, if it has a `crop_mode`.
+    """
     if white_level is not None:
         require_size("The white level", white_level)
     crop = crop if isinstance(crop := getattr(model, "crop", None), float) else 1.0
+    if callable(own := getattr(model, "image_transform", None)) and shape == shape_of(model):
+        return Framing(shape, crop, own, white_level)
     if not isinstance(mode := getattr(model, "crop_mode", None), str):
         return Framing(shape, crop, None, white_level)
     from timm.data import create_transform

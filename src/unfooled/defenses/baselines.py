@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from unfooled.data.pictures import to_bytes
 from unfooled.errors import InputError, require_count, require_size
+from unfooled.gradients import stand_ins
 from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.models import Wrapper
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.outputs import scores_of
 
 MEDIAN_SIZES = (2, 3, 5, 7)
 
@@ -40,11 +41,7 @@ def median(images: Tensor, size: int = 2) -> Tensor:
         InputError: The size is none of those.
     """
     require_window(size)
-    padded = F.pad(images, [(size - 1) // 2, size // 2] * 2, "replicate")
-    if size > 2:
-        return padded.unfold(2, size, 1).unfold(3, size, 1).flatten(4).median(4).values
-    low, high = (end(padded[..., :-1], padded[..., 1:]) for end in (torch.minimum, torch.maximum))
-    return (torch.maximum(low[:, :, :-1], low[:, :, 1:]) + torch.minimum(high[:, :, :-1], high[:, :, 1:])) / 2
+    return stand_ins.median(images, size)
 
 
 class Filtered(Wrapper, ABC):

@@ -12,10 +12,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from unfooled.defenses.baselines import median
 from unfooled.errors import InputError, choose, require_count, require_size
+from unfooled.runtime.copying import shallow_copy
 from unfooled.runtime.cuda_graphs import CudaGraph
 from unfooled.runtime.devices import place
 from unfooled.runtime.inputs import as_images, gathered, require_classes
-from unfooled.runtime.optimizing import optimized, shallow_copy
+from unfooled.runtime.optimizing import optimized
 from unfooled.runtime.prediction import predict
 from unfooled.runtime.seeding import derive_seed
 from unfooled.runtime.view import View

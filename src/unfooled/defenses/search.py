@@ -14,7 +14,8 @@ from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.models import Wrapper
 from unfooled.runtime.devices import place
 from unfooled.runtime.modes import borrowed
-from unfooled.runtime.prediction import default_batch_size, predict, scores_of
+from unfooled.runtime.outputs import scores_of
+from unfooled.runtime.prediction import default_batch_size, predict
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import Threat, require_threat
 

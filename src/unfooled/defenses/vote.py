@@ -19,7 +19,7 @@ from unfooled.errors import InputError, require_count
 from unfooled.models import Wrapper
 from unfooled.runtime.devices import place
 from unfooled.runtime.inputs import as_images
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.outputs import scores_of
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats.geometry import uniform_noise
 

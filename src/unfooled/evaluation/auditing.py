@@ -1,6 +1,7 @@
 """`audit`: check the input, have the work done, and write the report."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from unfooled.evaluation.store import VERSION, Run, Store
 from unfooled.evaluation.subject import Subject
 from unfooled.evaluation.writing import ReportWriter
 from unfooled.models.digests import model_digest
+from unfooled.runtime.adapting import Model, adapt, as_module
 from unfooled.runtime.files import PathLike, claim_folder
 from unfooled.runtime.inputs import gathered
-from unfooled.runtime.modes import MODAL, borrowed, require_module
+from unfooled.runtime.metering import Meter, Metered
+from unfooled.runtime.modes import MODAL, borrowed
 from unfooled.runtime.prediction import class_names_of
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.reachable import reachable_modules
@@ -31,11 +34,13 @@ from unfooled.threats import Threat
 
 
 def audit(
-    model: nn.Module,
+    model: Model,
     images: Any,
     labels: Any = None,
     threat: Threat | Sequence[Threat] | None = None,
     *,
+    via: Model | None = None,
+    queries: int | None = None,
     effort: str = "standard",
     seed: int = 0,
     extra_stages: Sequence[Stage] = (),
@@ -53,10 +58,13 @@ def audit(
     """Find the accuracy of `model` under the strongest change to each image that `threat` allows.
 
     Args:
-        model: A module from images in [0, 1] to class scores. It is left as it was.
+        model: A module or a function from images in [0, 1] to class scores, to one logit or probability for two
+            classes, or to labels. A function may work on tensors or on NumPy arrays. The model is left as it was.
         images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
         labels: A class index, or a one-hot row, for each image.
         threat: One threat, or several of one norm. The report is about the largest, and its `curve` has them all.
+        via: A second model to take gradients from as well, such as the float original of a quantised model.
+        queries: How often the model may be run for each image, on average and for all purposes together.
         effort: "quick", "standard" or "thorough".
         seed: The same seed gives the same result.
         extra_stages: Stages of your own, which run after the audit's attacks and before its self-check.
@@ -78,26 +86,30 @@ def audit(
     Raises:
         InputError: The input can't be used, or `out` holds something else or another run.
     """
-    require_module(model)
     threats = ordered_threats(threat)
-    settings = AuditSettings(threats, effort, seed, extra_stages, time_limit)
+    settings = AuditSettings(threats, effort, seed, extra_stages, time_limit, queries)
     if batch_size is not None:
         require_count("batch_size", batch_size)
     group, path = ProcessGroup(distributed), None if out is None else Path(out)
     if path:
         group.on_main(partial(claim_folder, path, "audit"))
-    checks = [] if keep_modes else [_check_eval_mode(model)]
-    with torch.inference_mode(False), borrowed(model, keep_modes=keep_modes):
+    name, classes = model_name or getattr(model, "__name__", type(model).__name__), class_names_of(model)
+    with torch.inference_mode(False), ExitStack() as stack:
         with seeded(derive_seed("data", seed), torch.device("cpu")):  # a loader may shuffle
             x, y = gathered(images, labels, path, in_memory=0 if path else IN_MEMORY)
         if image_names is not None and len(image_names) != len(y):
             raise InputError(f"There are {len(y)} images but {len(image_names)} image_names.")
-        subject, store = Subject(model, x, y, batch_size), None
+        meter = None if queries is None else Meter(queries * len(y))
+        model = adapt(model if meter is None else Metered(as_module(model), meter), x, batch_size)
+        second = None if via is None else adapt(via, x, batch_size)
+        checks = [] if keep_modes else [_check_eval_mode(model)]
+        for each in [model] if second is None else [model, second]:
+            stack.enter_context(borrowed(each, keep_modes=keep_modes))
+        subject, store = Subject(model, second, x, y, batch_size, meter), None
         identity = {"model": model_digest(model), "data set": subject.data_digest(), **settings.identity()}
-        identity[VERSION] = __version__
+        identity |= {"second model": "" if second is None else model_digest(second), VERSION: __version__}
         _require_agreement(group.gather(identity))
-        names = model_name or type(model).__name__, data_name, class_names_of(model), image_names
-        writer = ReportWriter(identity, checks, *names)
+        writer = ReportWriter(identity, checks, name, data_name, classes, image_names)
         if path:
             answers = subject.fingerprint(threats[0]).tolist()
             run = Run(settings=identity, answers=answers, shard_size=subject.shard_size)
@@ -129,6 +141,6 @@ def _require_agreement(settings: list[dict[str, str]]) -> None:
 
 
 def _check_eval_mode(model: nn.Module) -> Check:
-    training = [module for module in reachable_modules(model) if module.training and isinstance(module, MODAL)]
+    training = [module for module in reachable_modules(model) if isinstance(module, MODAL) and module.training]
     layers = " and ".join(sorted({type(module).__name__ for module in training}))
     return check("eval-mode", not training, len(training), layers=layers)

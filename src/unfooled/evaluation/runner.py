@@ -63,7 +63,7 @@ class AuditRunner:
         self.plan = plan = self.group.on_main(partial(self._get_plan, random))
         real, fast = subject.described_by(plan.model)
         before, images = real.runner.passes, subject.read(torch.tensor(plan.images))[0]
-        builder = ViewBuilder(subject.model, real, fast, images, self.settings.threats[0], schedule.draws)
+        builder = ViewBuilder(subject, plan.model, images, self.settings.threats[0], schedule.draws)
         views = {each: builder.for_attacks(each) for each in (*plan.views, *plan.spares)}
         passes = self._first_passes + plan.passes + (real.runner.passes - before)
         record = StageRecord(name="diagnosis", passes=passes.total, breaks=0)

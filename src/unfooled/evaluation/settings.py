@@ -5,13 +5,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from unfooled.errors import InputError, choose, require_size
+from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.evaluation.schedule import EFFORTS, Schedule
 from unfooled.evaluation.state import Stage
 from unfooled.models.digests import code_in
 from unfooled.runtime.records import digest
 from unfooled.threats import Threat
 from unfooled.threats.base import require_threat
+
+FEWEST_QUERIES = 20  # for each image
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,15 @@ class AuditSettings:
     seed: int
     extra_stages: Sequence[Stage]
     time_limit: float | None
+    queries: int | None
     began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         choose("effort", self.effort, EFFORTS)
         if self.time_limit is not None:
             require_size("time_limit", self.time_limit)
+        if self.queries is not None:
+            require_count("queries", self.queries, FEWEST_QUERIES)
         stages = self.extra_stages
         if not (isinstance(stages, list | tuple) and all(isinstance(each, Stage) for each in stages)):
             raise InputError(f"extra_stages must be a list of instances of uf.evaluation.Stage, not {stages!r}.")
@@ -44,7 +49,8 @@ class AuditSettings:
     def identity(self) -> dict[str, str]:
         """What must be the same for stored work to be used, by the names that a refusal gives."""
         threats, stages = (digest([], "".join(map(_described, each))) for each in (self.threats, self.extra_stages))
-        return {"threat": threats, "effort": self.effort, "seed": str(self.seed), "list of extra stages": stages}
+        named = {"threat": threats, "effort": self.effort, "seed": str(self.seed), "list of extra stages": stages}
+        return named | {"budget of queries": str(self.queries)}
 
 
 def _described(value: object) -> str:

@@ -1,5 +1,6 @@
 """What is being audited: a model and its labelled images."""
 
+import math
 from dataclasses import replace
 from itertools import chain
 
@@ -9,9 +10,13 @@ from torch import Tensor, nn
 from unfooled.attacks.base import shard_size
 from unfooled.attacks.judge import Judge
 from unfooled.data.splits import spaced
+from unfooled.errors import InputError
 from unfooled.evaluation.diagnostics import probes
-from unfooled.runtime.devices import place, without_tf32
+from unfooled.gradients.tracing import StandIns, learn_stand_ins
+from unfooled.runtime.adapting import Adapted
+from unfooled.runtime.devices import first_weight, place, without_tf32
 from unfooled.runtime.inputs import require_classes
+from unfooled.runtime.metering import Meter
 from unfooled.runtime.model_info import HALF_ROUNDING, ModelInfo
 from unfooled.runtime.optimizing import optimized
 from unfooled.runtime.prediction import magnitude
@@ -28,19 +33,51 @@ MEMORY_PER_THOUSAND = 2**34  # bytes of a GPU's memory, for each 1,000 images of
 class Subject:
     """The model, as its `real` view and a `fast` copy, and the `images`, which may be on disk.
 
-    `sample` is an image on the device, and of the type, that the work is done in.
+    `sample` is an image on the device, and of the type, that the work is done in. `via` is the view of the caller's
+    second model, and `meter` counts the model's queries if they have a budget.
     """
 
-    def __init__(self, model: nn.Module, images: Pixels, labels: Tensor, batch_size: int | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        via: nn.Module | None,
+        images: Pixels,
+        labels: Tensor,
+        batch_size: int | None,
+        meter: Meter | None,
+    ) -> None:
+        self.meter, self._stand_ins = meter, list[StandIns]()
         self.model, self.images, self.labels, self.sample = model, images, labels, place(images[:1], model)
         self.real, self.device = View.of(model, self.sample, batch_size), self.sample.device
         with seeded(0, self.device):
             classes = self.real.scores(place(images[:2], model)).shape[1]
             self.fast = optimized(self.real, self.sample, resize=batch_size is None)
+            self.via = None if via is None else self._view_of(via, classes)
         require_classes(labels, classes)
         memory = torch.cuda.get_device_properties(self.device).total_memory if self.sample.is_cuda else 0
         thousands = max(1, round(memory / MEMORY_PER_THOUSAND))
         self.shard_size = thousands * min(2 * shard_size(self.sample), 1000)  # whatever the number of processes
+
+    def _view_of(self, via: nn.Module, classes: int) -> View:
+        if (weight := first_weight(via)) is not None and weight.device != self.device:
+            raise InputError(f"via is on {weight.device}, and the audit runs on {self.device}. Move it there.")
+        view = View(via, ModelInfo.of(via, self.device), self.real.runner, exact=False)
+        count = view.scores(self.sample).shape[1]
+        if count < classes and (
+            labels := next((m for m in self.model.modules() if isinstance(m, Adapted) and m.columns), None)
+        ):
+            labels.columns = classes = count  # a model that gives labels does not say how many classes it has
+        if count != classes:
+            raise InputError(f"via gives scores for {count} classes, but the model has {classes}.")
+        return optimized(view, self.sample, resize=False)
+
+    def stand_ins(self, images: Tensor) -> StandIns:
+        """Those for the model's steps outside PyTorch. They are learned once, around the `images` of the first call."""
+        if not self._stand_ins:
+            x, queries = images.to(self.real.info.dtype or images.dtype), self.meter.most if self.meter else math.inf
+            with without_tf32(self.device):
+                self._stand_ins.append(learn_stand_ins(self.model, x, self.real.batch_size, queries))
+        return self._stand_ins[0]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -81,7 +118,7 @@ class Subject:
                 rows = slice(first, first + self.shard_size)
                 judge = Judge(self.real, examples[rows].to(self.sample), labels[rows], L2())
                 verdicts.append(judge.verdict(judge.images, judge.classes, min(draws, 8)))
-            half = probes.uses_half_precision(self.real, judge.images[:1])
+            half = probes.uses_low_precision(self.real, judge.images[:1])
             size = float(magnitude(self.real.scores(judge.images[:16])).median())
         fooled, margins, _ = (torch.cat(column).cpu() for column in zip(*verdicts, strict=True))
         changes, rounding = 1 - fooled - right, HALF_ROUNDING if half else self.real.info.rounding

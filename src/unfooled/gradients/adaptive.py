@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError, choose, require_count
 from unfooled.gradients.stand_ins import with_gradient_of
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.outputs import scores_of
 from unfooled.runtime.view import Classifier
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.outputs import scores_of
 
 
 class _Tape(TorchDispatchMode):

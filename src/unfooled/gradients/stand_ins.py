@@ -26,17 +26,23 @@ def regress(source: Tensor, value: Tensor) -> tuple[float, float]:
     return covariance / variance_a, abs(covariance) / (variance_a * variance_b) ** 0.5
 
 
-def fit_linear(source: Tensor, value: Tensor) -> Callable[[Tensor], Tensor]:
-    """A linear stand-in for the step that turned `source` into `value`, which has the same shape.
+def median(images: Tensor, size: int) -> Tensor:
+    """The median filter, with the edges repeated."""
+    padded = F.pad(images, [(size - 1) // 2, size // 2] * 2, "replicate")
+    if size > 2:
+        return padded.unfold(2, size, 1).unfold(3, size, 1).flatten(4).median(4).values
+    low, high = (end(padded[..., :-1], padded[..., 1:]) for end in (torch.minimum, torch.maximum))
+    return (torch.maximum(low[:, :, :-1], low[:, :, 1:]) + torch.minimum(high[:, :, :-1], high[:, :, 1:])) / 2
 
-    Between images, with the channels first or last, it is a small convolution if that explains much more than one
-    factor does. That covers shifts, blurs, changes of colour and JPEG's coarser colour channels.
+
+def fit_linear(source: Tensor, value: Tensor) -> Callable[[Tensor], Tensor]:
+    """A linear stand-in for the step that turned the images `source` into `value`, which has the same shape.
+
+    It is a small convolution if that explains much more than one factor does. That covers shifts,
+    blurs, changes of colour and JPEG's coarser colour channels.
     """
     slope, _ = regress(source, value)
-    if source.ndim == 4 and source.shape[1] > MOST_CHANNELS >= source.shape[3]:
-        stand_in = fit_linear(source.permute(0, 3, 1, 2), value.permute(0, 3, 1, 2))
-        return lambda x: stand_in(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    if source.ndim == 4 and source.shape[1] <= MOST_CHANNELS and min(source.shape[2:]) > 2 * FILTER_SIDE:
+    if min(source.shape[2:]) > 2 * FILTER_SIDE:
         weight = _fit_filter(_details(source.detach()), _details(value.detach()), slope)
         if weight is not None:
             return lambda x: F.conv2d(x, weight.to(x), padding=FILTER_SIDE // 2)

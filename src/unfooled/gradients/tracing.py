@@ -6,7 +6,8 @@ nothing to act on, wherever in `forward` they stand. Steps that have no gradient
 Nothing is recorded ahead, so any batch size and any control flow work.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,23 +15,77 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from unfooled.gradients.stand_ins import fit_linear, regress, with_gradient_of
-from unfooled.runtime.prediction import scores_of
+from unfooled.gradients.fitting import RESEMBLANCE, StandIn, fit_stand_in
+from unfooled.gradients.soft_choices import CASTS, COMPARISONS
+from unfooled.gradients.stand_ins import regress, with_gradient_of
+from unfooled.runtime.failures import ModelError, model_may_fail
+from unfooled.runtime.fixed_batches import in_batches_of
+from unfooled.runtime.outputs import scores_of
+from unfooled.runtime.seeding import seeded
 
 STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "heaviside", "floor_divide", "floordiv"}
 RIPPLES = {"sin", "cos", "frac", "fmod", "remainder", "mod"}
-COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "greater_equal": 1, "lt": -1, "le": -1, "less": -1, "less_equal": -1}
 SQUASHES = {"sigmoid", "tanh", "erf"}
-CASTS = {"float", "double", "half", "to", "type", "type_as"}
 EXITS = {"numpy", "array", "tolist", "dlpack"}
 UNTRACED = {"set", "requires_grad", "backward", "item", "repr", "format", "retain_grad", *EXITS}
-RESEMBLANCE = 0.5  # the correlation at which a tensor from outside PyTorch is taken to come from one of ours
+MOST_FITS = 5  # tensors from outside PyTorch for which a stand-in is tried
 
 Key = tuple[int, torch.Size, tuple[int, ...], torch.dtype]
+Site = tuple[int, torch.Size]  # how many steps outside PyTorch came before one, and the shape that it gives an image
+StandIns = dict[Site, StandIn]
 
 
 def _key(tensor: Tensor) -> Key:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class _Arrival(BaseException):
+    """Ends a pass at a tensor that `came` from outside PyTorch. A model's own `except Exception` must not catch it."""
+
+    def __init__(self, site: Site, left: Tensor, came: Tensor) -> None:
+        self.site, self.left, self.came = site, left, came
+
+
+def learn_stand_ins(model: Callable[[Tensor], Any], images: Tensor, batch_size: int, most_queries: float) -> StandIns:
+    """A stand-in for each step that `model` takes outside PyTorch, where one can be learned from so many queries."""
+    traced, size, wanted = Traced(model, {}), min(batch_size, len(images)), 1
+    generator = torch.Generator(images.device).manual_seed(1)
+
+    def arrival(x: Tensor) -> _Arrival | None:
+        """The `wanted` one of the tensors that have no twin yet. A random model makes the same draws every time."""
+        try:
+            with (
+                seeded(0, x.device),
+                torch.enable_grad(),
+                _Tracer(traced, x.detach().requires_grad_().clone(), wanted) as tracer,
+            ):
+                model(tracer.made[0].detach())
+        except _Arrival as found:
+            return found
+        return None
+
+    def observe(first: _Arrival, x: Tensor) -> tuple[Tensor, Tensor]:
+        def both(batch: Tensor) -> Tensor:
+            found = arrival(batch)
+            if found is None or found.site != first.site:
+                raise ModelError("The model took another path.")
+            return torch.cat([each.reshape(size, -1).to(x) for each in (found.left, found.came)], 1)
+
+        left, came = in_batches_of(size, both, x).split([first.left[0].numel(), first.came[0].numel()], 1)
+        return left.reshape(-1, *first.left.shape[1:]), came.reshape(-1, *first.came.shape[1:])
+
+    for _ in range(MOST_FITS):
+        first, stand_in = None, None
+        with model_may_fail():
+            if first := arrival(images[:size]):
+                stand_in = fit_stand_in(partial(observe, first), images, generator, most_queries / MOST_FITS)
+        if first is None:
+            break
+        if stand_in:
+            traced.stand_ins[first.site] = stand_in
+        else:
+            wanted += 1
+    return traced.stand_ins
 
 
 class Traced:
@@ -41,18 +96,23 @@ class Traced:
     where they arise.
     """
 
-    def __init__(self, model: Callable[[Tensor], Any], *, taps: Sequence[int] = (), mend: bool = False) -> None:
-        self.model, self.taps, self.mend = model, taps, mend
+    def __init__(
+        self, model: Callable[[Tensor], Any], stand_ins: StandIns, *, taps: Sequence[int] = (), mend: bool = False
+    ) -> None:
+        self.model, self.stand_ins, self.taps, self.mend = model, stand_ins, taps, mend
         self.causes: dict[str, None] = {}
-        self.stand_ins: dict[tuple[int, torch.Size], tuple[int, Callable[[Tensor], Tensor]]] = {}
 
     def all_scores(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The scores, and every tensor of their shape that was made on the way."""
+        """The scores, and every tensor of their shape that was made on the way. One logit can stand for two."""
         tracer, held = _Tracer(self, x), x.detach()
         with tracer:
             output = scores_of(self.model(held), len(x))
         scores = tracer.twin(output)
-        return scores, [twin for twin in tracer.made if twin.shape == scores.shape]
+        single = {(len(x),), (len(x), 1)} if scores.shape[1] == 2 else set()
+        alike = (twin for twin in tracer.made if twin.shape == scores.shape or twin.shape in single)
+        return scores, [
+            z if z.shape == scores.shape else torch.stack([-z.flatten(), z.flatten()], 1) / 2 for z in alike
+        ]
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad:
@@ -69,8 +129,12 @@ class Traced:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, owner: Traced, x: Tensor) -> None:
+    """One pass. It is ended at the `wanted` one of the tensors from outside that have no stand-in, if that is given."""
+
+    def __init__(self, owner: Traced, x: Tensor, wanted: int = 0) -> None:
         super().__init__()
+        self.wanted, self.left = wanted, x  # the last tensor whose values left
+        self.strangers: dict[Key, Tensor] = {}
         self.owner, self.count = owner, len(x)
         self.twins: dict[Key, Tensor] = {_key(x): x}
         self.made, self.reconnected = [x], 0
@@ -99,6 +163,7 @@ class _Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
+        full_name = full_name.partition(".")[0]  # an exported graph's operators are named like "round.default"
         name = full_name.strip("_")
         if name in CASTS and args and isinstance(args[0], Tensor) and _key(args[0]) in self.comparisons:
             return self._threshold(func(*args, **kwargs), self.comparisons[_key(args[0])][1])
@@ -106,7 +171,7 @@ class _Tracer(TorchFunctionMode):
         operands = [t for t in tree_leaves((twin_args, twin_kwargs)) if isinstance(t, Tensor) and t.requires_grad]
         traced = [t for t in operands if self.twins.get(_key(t)) is t]
         if name in EXITS and (traced or self.exit):
-            self.exit = "a step outside PyTorch, such as JPEG or NumPy code"
+            self._leave("a step outside PyTorch, such as JPEG or NumPy code", traced[0] if traced else None)
         if not traced or name in UNTRACED:
             return func(*args, **kwargs)
         if name == "register_hook":
@@ -131,8 +196,8 @@ class _Tracer(TorchFunctionMode):
     def _note_exit(self, name: str, result: Tensor, operands: Any) -> None:
         if name in COMPARISONS and len(operands) == 2:
             self.comparisons[_key(result)] = result, COMPARISONS[name] * (operands[0] - operands[1])
-        elif result.dtype != torch.bool:
-            self.exit = "rounding to integers" if result.shape == getattr(operands[0], "shape", None) else self.exit
+        elif result.dtype != torch.bool and result.shape == getattr(operands[0], "shape", None):
+            self._leave("rounding to integers", operands[0])
 
     @staticmethod
     def _saturates(name: str, z: Tensor) -> bool:
@@ -161,30 +226,28 @@ class _Tracer(TorchFunctionMode):
             return self._keep(with_gradient_of(value, (difference / width).sigmoid()))
 
     def _reconnect(self, tensor: Tensor) -> Tensor | None:
-        """A tensor has come from outside. If it resembles one of ours, a stand-in for the step between them is fitted.
-
-        The stand-in is kept for later passes, so that the gradient does not change with the batch.
-        """
-        sources, site = list(self._sources(tensor)), (self.reconnected, tensor.shape[1:])
-        if site not in self.owner.stand_ins:
-            likeness, number = max(((regress(each, tensor)[1], -n) for n, each in enumerate(sources)), default=(0, 0))
-            if likeness < RESEMBLANCE:
-                return None
-            self.owner.stand_ins[site] = -number, fit_linear(sources[-number], tensor)
-        number, stand_in = self.owner.stand_ins[site]
-        if number >= len(sources) or regress(fitted := stand_in(sources[number]), tensor)[1] < RESEMBLANCE / 2:
+        """A tensor has come from outside. If a stand-in was learned for the step that made it, that gives its twin."""
+        site = self.reconnected, tensor.shape[1:]
+        if (stand_in := self.owner.stand_ins.get(site)) is None:
+            self.strangers.setdefault(_key(tensor), tensor)
+            if len(self.strangers) == self.wanted:
+                raise _Arrival(site, self.left.detach(), tensor)
+            return None
+        fitted = stand_in(self.made[0], self.left)
+        if len(tensor) > 1 and regress(fitted, tensor)[1] < RESEMBLANCE / 2:
             return None
         self.owner.causes[str(self.exit)], self.reconnected = None, self.reconnected + 1
-        twin = with_gradient_of(tensor, fitted.to(tensor.dtype))
+        twin = with_gradient_of(tensor, fitted.to(tensor))
         self._keep(twin)
         self.twins[_key(tensor)] = twin
         self.made.append(tensor)  # its address is a key now, so it must not be freed
         return twin
 
-    def _sources(self, tensor: Tensor) -> Iterator[Tensor]:
-        alike = [twin for twin in self.made if twin.requires_grad and twin.numel() == tensor.numel()]
-        for twin in (each.to(tensor.device) for each in [*alike[:-5:-1], *alike[:1]]):
-            yield twin.reshape(tensor.shape)
-            if twin.ndim == 4:  # image libraries keep the channels last
-                layouts = twin.permute(0, 2, 3, 1), twin.permute(0, 3, 1, 2)
-                yield from (layout for layout in layouts if layout.shape == tensor.shape)
+    def _leave(self, how: str, operand: Tensor | None) -> None:
+        """Note that values leave PyTorch's floats. Where one image leaves at a time, the whole batch is taken to."""
+        self.exit = how
+        if operand is not None:
+            batches = (
+                t for t in (operand, *reversed(self.made)) if t.requires_grad and t.ndim > 1 and len(t) == self.count
+            )
+            self.left = next(batches)

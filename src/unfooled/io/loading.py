@@ -1,4 +1,4 @@
-"""Opening a model by the name that a user types: a checkpoint, a function of theirs, or a model from timm."""
+"""Opening a model by the name that a user types: a file, a function of theirs, or a model from timm or Hugging Face."""
 
 import importlib
 import importlib.util
@@ -15,13 +15,21 @@ from torch import nn
 
 from unfooled.errors import InputError
 from unfooled.io.checkpoints import load, read
+from unfooled.io.hugging_face import is_pretrained_folder, open_hugging_face
+from unfooled.io.onnx_models import open_onnx
+from unfooled.io.programs import PREFIXES, open_program, prefix_for
 from unfooled.models import Architecture, Prepared, Wrapper
 from unfooled.runtime.failures import is_out_of_memory, model_may_fail
 from unfooled.runtime.files import PathLike
+from unfooled.runtime.functions import Called
+from unfooled.runtime.modes import to_eval
 from unfooled.runtime.prediction import class_names_of
 from unfooled.runtime.seeding import derive_seed, seeded
 
-FORMS = "a checkpoint file, file.py:function, package.module:function or timm:NAME"
+FORMS = (
+    "a checkpoint, an .onnx file, a save_pretrained folder, hf:NAME, timm:NAME, pt2:FILE, torchscript:FILE, "
+    "file.py:function or package.module:function"
+)
 
 
 def open_model(
@@ -37,9 +45,10 @@ def open_model(
     """Open a model by the name that it has on the command line.
 
     Args:
-        name: The path of a checkpoint, "file.py:function", "package.module:function" or "timm:NAME". The function is
-            imported and called without arguments, and must return a module.
-        weights: A file of weights to load into a model from a function or from timm.
+        name: The path of a checkpoint, of an `.onnx` file or of a `save_pretrained` folder; "hf:NAME" or "timm:NAME";
+            or a program, which is run: "pt2:FILE", "torchscript:FILE", "file.py:function" or
+            "package.module:function". That function is called without arguments, and returns the model.
+        weights: A file of weights to load into a model from a function, from timm or from Hugging Face.
         mean: For a model that expects normalised input, the mean on the scale 0 to 1: one value, or one per channel.
         std: The standard deviation, in the same form.
         bgr: Whether the model takes its colours in OpenCV's order.
@@ -55,32 +64,54 @@ def open_model(
     """
     options: dict[str, Any] = {"mean": mean, "std": std, "bgr": bgr or None}
     given = {key: value for key, value in options.items() if value is not None}
-    source, colon, function = str(name).rpartition(":")
-    names_code = colon and (source.startswith("timm") or function.replace(".", "_").isidentifier())
-    if Path(name).is_file() or not names_code:
+    if Path(name).is_file() and not _is_onnx(Path(name)):
         if str(name).endswith(".py"):
             raise InputError(f"Name the function that builds the model too, as in {name}:build.")
-        if not Path(name).is_file():
-            raise InputError(f"There is no checkpoint file at {name}. A model is {FORMS}.")
+        if prefix := prefix_for(Path(name)):
+            raise InputError(
+                f"{name} is a program, and opening it runs its code. If you trust it, name it {prefix}:{name}."
+            )
         if weights is not None or given:
             raise InputError(
                 f"{name} has its own weights and normalisation, so --weights, --mean, --std and --bgr don't apply."
             )
         return load(name)
     with seeded(derive_seed("weights", seed), torch.device("cpu")):
-        from_timm = str(name).startswith("timm:")
-        net, preparation = _from_timm(str(name)[5:], weights, classes) if from_timm else (_called(source, function), {})
+        net, preparation = _network(str(name), weights, classes)
     if weights is not None:
         net = load(weights, model=net)
     if any(isinstance(module, Prepared | Architecture) for module in net.modules()):
         if given and not any(given.items() <= m.settings.items() for m in net.modules() if isinstance(m, Prepared)):
             raise InputError(f"{weights or name} brings its own normalisation. Leave out --mean, --std and --bgr.")
-        return net.eval()
+        return to_eval(net)
     if names := class_names_of(net):
         net.class_names = names  # type: ignore[assignment]
     if isinstance(net, Wrapper) and not (given or preparation):
-        return net.eval()
-    return Prepared(net, **(preparation | given)).eval()
+        return to_eval(net)
+    return to_eval(Prepared(net, **(preparation | given)))
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _network(name: str, weights: PathLike | None, classes: Sequence[str] | None) -> tuple[nn.Module, dict[str, Any]]:
+    """The network behind any name but a checkpoint's, and the arguments of `Prepared` that come with it."""
+    (prefix, _, rest), (source, colon, function), path = name.partition(":"), name.rpartition(":"), Path(name)
+    if path.is_file() or (prefix in PREFIXES and colon):
+        if weights is not None:
+            raise InputError(f"{name} has its own weights, so --weights does not apply.")
+        return open_onnx(path) if path.is_file() else open_program(prefix, Path(rest).expanduser())
+    if is_pretrained_folder(path) or (prefix == "hf" and colon):
+        return open_hugging_face(name if path.is_dir() else rest)
+    if prefix == "timm" and colon:
+        return _from_timm(rest, weights, classes)
+    if colon and function.replace(".", "_").isidentifier():
+        return _called(source, function), {}
+    if name.endswith(".py"):
+        raise InputError(f"Name the function that builds the model too, as in {name}:build.")
+    problem = f"The folder {name} has no config.json" if path.is_dir() else f"There is no checkpoint file at {name}"
+    raise InputError(f"{problem}. A model is {FORMS}.")
 
 
 def _module(source: str) -> ModuleType:
@@ -110,8 +141,14 @@ def _build(source: str, function: str) -> nn.Module:
     if callable(found) and not isinstance(found, nn.Module):
         inspect.signature(found).bind()  # a missing argument would otherwise be raised here, like a fault of ours
         found = found()
+    if isinstance(found, torch.export.ExportedProgram):
+        return found.module()
+    if isinstance(found, type) or not callable(found):
+        raise InputError(
+            f"{source}:{function} must return a torch.nn.Module or a function of images, not {type(found).__name__}."
+        )
     if not isinstance(found, nn.Module):
-        raise InputError(f"{source}:{function} must return a torch.nn.Module, not {type(found).__name__}.")
+        return Called(found)
     return found.module if isinstance(found, nn.DataParallel) else found
 
 

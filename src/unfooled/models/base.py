@@ -40,7 +40,8 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
+        normalised = (x - self.mean) / self.std
+        return normalised.to(x.dtype) if x.dtype in (torch.float16, torch.bfloat16) else normalised
 
 
 class Architecture(nn.Module):

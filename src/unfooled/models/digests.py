@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from unfooled.models.base import Architecture
 from unfooled.models.wrappers import Wrapper
+from unfooled.runtime.modes import is_training
 from unfooled.runtime.reachable import code_objects, reachable_modules, referred_to, roots_of
 from unfooled.runtime.records import digest
 
@@ -18,7 +19,7 @@ LIBRARIES = {"torch", "numpy", "scipy", "PIL", "unfooled", *sys.stdlib_module_na
 
 def model_digest(model: nn.Module) -> str:
     """The weights and buffers, each module's mode, and all that `code_digest` covers."""
-    modes = [module.training for module in reachable_modules(model)]
+    modes = [is_training(module) for module in reachable_modules(model)]
     tensors = [each for root in roots_of(model) for each in (*root.state_dict().values(), *root.buffers())]
     return digest((t for t in tensors if isinstance(t, Tensor)), repr(modes) + code_digest(model))
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from unfooled.errors import InputError, choose, require_size
 from unfooled.models.base import Normalize, require_shape
 from unfooled.runtime.devices import first_weight
-from unfooled.runtime.modes import require_module
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.modes import is_training, require_module
+from unfooled.runtime.outputs import rows_of
 
 CROP_MODES = "center", "squash", "border"
 INTERPOLATIONS = "nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"
@@ -31,12 +31,15 @@ class Wrapper(nn.Module):
 
     name: ClassVar[str]
     # These attributes are looked up on the network, unless the wrapper has its own.
-    INHERITED = ("shape", "crop", "crop_mode", "interpolation", "class_names", "class_aliases", "weights_used")
+    INHERITED = (
+        *("shape", "crop", "crop_mode", "interpolation", "image_transform"),
+        *("class_names", "class_aliases", "weights_used"),
+    )
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         require_module(net)
-        self.net, self.training = net, net.training
+        self.net, self.training = net, is_training(net)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.net, name) if name in self.INHERITED else super().__getattr__(name)
@@ -69,7 +72,7 @@ class Prepared(Wrapper):
     the readers in `uf.data` how to bring image files to the network's size.
 
     Args:
-        net: The network. It may return a tensor, or an object or dict with `logits`.
+        net: The network. It may return its scores in a tuple, a dict or an object with `logits`.
         mean: The mean to subtract, on the scale 0 to 1: one value for all channels, or one for each.
         std: The standard deviation to divide by, in the same form.
         shape: The channels, height and width that the network takes.
@@ -112,11 +115,11 @@ class Prepared(Wrapper):
         if shape is not None:
             require_shape(shape)
             self.shape = tuple(shape)
-        self.normalize = Normalize(mean, std).train(net.training)
+        self.normalize = Normalize(mean, std).train(self.training)
         if (weight := first_weight(net)) is not None:
             self.normalize.to(weight)
 
     def forward(self, x: Tensor) -> Tensor:
         if not {len(self.mean), len(self.std)} <= {1, x.shape[1]}:
             raise InputError(f"The images have {x.shape[1]} channel(s), so mean and std need 1 value, or one for each.")
-        return scores_of(self.net(self.normalize(x.flip(1) if "bgr" in vars(self) else x)), len(x))
+        return rows_of(self.net(self.normalize(x.flip(1) if "bgr" in vars(self) else x)), len(x))

@@ -44,7 +44,7 @@ def listing(names: Sequence[str], most: int) -> str:
 
 def short_name(name: str) -> str:
     """Name a model or a data set for a page, without the folders that lead to it."""
-    return printable(name if name.startswith("timm:") else Path(name).resolve().name)
+    return printable(name if name.startswith(("timm:", "hf:")) else Path(name).resolve().name)
 
 
 def image_size(shape: Sequence[int]) -> str:

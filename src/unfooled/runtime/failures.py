@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from unfooled.errors import InputError
+from unfooled.runtime.metering import BudgetError
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -26,14 +27,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 def model_may_fail() -> Iterator[list[Exception]]:
     """Try something that a model may not allow. If it fails, the error is put in the list that this yields.
 
-    Running out of memory is raised all the same. So is an error from a line of ours, unless it is one of PyTorch's own
-    complaints about the model's tensors, which are RuntimeErrors.
+    Running out of memory, or of queries, is raised all the same. So is an error from a line of ours, unless it is
+    one of PyTorch's own complaints about the model's tensors, which are RuntimeErrors.
     """
     failures: list[Exception] = []
     try:
         yield failures
     except Exception as error:
+        spent = is_out_of_memory(error) or isinstance(error, BudgetError)
         ours = Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(PACKAGE)
-        if is_out_of_memory(error) or (ours and not isinstance(error, InputError | RuntimeError)):
+        if spent or (ours and not isinstance(error, InputError | RuntimeError)):
             raise
         failures.append(error)

@@ -17,12 +17,13 @@ def channels_last(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.channels_last).copy_(tensor)
 
 
-class FirstConv(nn.Module):
+class FirstConv(nn.Conv2d):
+    """It takes over the weights, settings and hooks of `conv`, and is still a `Conv2d` to any code that asks."""
+
     def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__()
-        self.weight, self.bias = conv.weight, conv.bias
-        self.stride, self.padding = conv.stride[0], int(conv.padding[0])
-        self.tile = max(4 if conv.in_channels == 1 else 2, self.stride)
+        vars(self).update(vars(conv))
+        self.step, self.edge = conv.stride[0], int(conv.padding[0])
+        self.tile = max(4 if conv.in_channels == 1 else 2, self.step)
         self._kernels: dict[int, Tensor] = {}
 
     @staticmethod
@@ -41,12 +42,12 @@ class FirstConv(nn.Module):
         return _Convolution.apply(x, self)
 
     def input_gradient(self, error: Tensor, height: int, width: int) -> Tensor:
-        jump, ahead = self.tile // self.stride, (self.tile - 1 + self.padding) // self.stride
+        jump, ahead = self.tile // self.step, (self.tile - 1 + self.edge) // self.step
         overhang = (
             jump * (-(-n // self.tile) - 1) + ahead + 1 - m
             for n, m in zip((height, width), error.shape[2:], strict=True)
         )
-        behind = max((self.weight.shape[2] - 1 - self.padding) // self.stride, *overhang)
+        behind = max((self.weight.shape[2] - 1 - self.edge) // self.step, *overhang)
         if behind not in self._kernels:
             self._kernels[behind] = self._kernel(behind, ahead)
         tiles = F.conv2d(
@@ -62,7 +63,7 @@ class FirstConv(nn.Module):
     def _kernel(self, behind: int, ahead: int) -> Tensor:
         """Pixel r of a tile gets the error j places from the tile's own through weight r + padding - j * stride."""
         side = self.weight.shape[2]
-        taps = torch.arange(self.tile)[:, None] + self.padding - torch.arange(-behind, ahead + 1) * self.stride
+        taps = torch.arange(self.tile)[:, None] + self.edge - torch.arange(-behind, ahead + 1) * self.step
         taps = taps.masked_fill((taps < 0) | (taps >= side), side)
         spread = F.pad(self.weight, (0, 1, 0, 1))[:, :, taps[:, None, :, None], taps[None, :, None, :]]
         return spread.permute(1, 2, 3, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)

@@ -8,7 +8,7 @@ from torch import nn
 
 from unfooled.runtime.devices import precision_of
 
-HALF_ROUNDING = 2e-2  # `ModelInfo.rounding` of a model that computes in 16-bit floats
+HALF_ROUNDING = 2e-2  # `ModelInfo.rounding` of a model that computes in 16-bit floats or 8-bit integers
 TF32_ROUNDING = 2e-3
 
 
@@ -38,7 +38,9 @@ class ModelInfo(BaseModel):
         """What the weights of `model` tell, if it runs on `device`."""
         dtype = precision_of(model)
         info = cls(precision=None if dtype is None else str(dtype).removeprefix("torch."))
-        if dtype in (torch.float16, torch.bfloat16):
+        if dtype in (torch.float16, torch.bfloat16) or any(
+            vars(m).get("rounding") == HALF_ROUNDING for m in model.modules()
+        ):
             return info.updated(rounding=HALF_ROUNDING)
         if device.type == "cuda" and dtype != torch.float64:  # TF32 keeps 10 bits; convolutions use it by default
             convolves = any(weight.ndim > 2 for weight in model.parameters())

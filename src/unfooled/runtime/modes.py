@@ -1,14 +1,19 @@
 """Using the caller's model, and leaving it as it was."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
+import torch
 from torch import nn
 
 from unfooled.errors import InputError
 from unfooled.runtime.reachable import reachable_modules, roots_of
 
 MODAL = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)  # these behave differently in train mode
+RECORDED = (torch.jit.ScriptModule, torch.fx.GraphModule)  # their operations are fixed
+M = TypeVar("M", bound=nn.Module)
 
 
 def require_module(model: object) -> None:
@@ -27,21 +32,52 @@ def overridden(owners: Iterable[object], name: str, value: object) -> Iterator[N
         yield
 
 
+def is_training(module: nn.Module) -> bool:
+    """Whether `module` is in train mode. A frozen one has no mode."""
+    return getattr(module, "training", False)
+
+
+def to_eval(model: M) -> M:
+    """`model.eval()`, which an exported module would refuse, since its graph has one mode for good."""
+    with overridden((each for each in model.modules() if "train" in vars(each)), "train", lambda mode=True: None):
+        nn.Module.train(model, False) if "train" in vars(model) else model.eval()
+    return model
+
+
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    """Run compiled code as it was written, and reentrant checkpoints as plain calls. Both leave the answers alone.
+
+    Compiled code would be compiled again for each batch size, and such a checkpoint can't give the image's gradient
+    without adding to those of the weights.
+    """
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # or nothing has been compiled, and importing it takes a second
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if checkpointing := sys.modules.get("torch.utils.checkpoint"):
+            direct = staticmethod(lambda function, _preserve_rng_state, *arguments: function(*arguments))
+            stack.enter_context(overridden([checkpointing.CheckpointFunction], "apply", direct))
+        yield
+
+
 @contextmanager
 def borrowed(model: nn.Module, *, keep_modes: bool = False) -> Iterator[None]:
     """Put `model` in eval mode, unless `keep_modes`. Its modes, and what they do to buffers, are undone afterwards."""
     require_module(model)
-    modes = {module: module.training for module in reachable_modules(model)}
+    modes = {module: is_training(module) for module in reachable_modules(model)}
     training = any(modes.values())
-    buffers = {b: b.clone() for module in modes if keep_modes and training for b in module.buffers(False)}
+    recorded = any(isinstance(module, RECORDED) for module in modes)  # perhaps in train mode
+    buffers = {b: b.clone() for module in modes if recorded or (keep_modes and training) for b in module.buffers(False)}
     try:
         if training and not keep_modes:
             for root in roots_of(model):
-                root.eval()
-        yield
+                to_eval(root)
+        with _eagerly():
+            yield
     finally:
         for module, mode in modes.items():
-            if module.training != mode:
+            if is_training(module) != mode:
                 module.training = mode
         for buffer, before in buffers.items():
-            buffer.data.copy_(before)
+            if not (recorded and torch.equal(buffer, before)):
+                buffer.data.copy_(before)

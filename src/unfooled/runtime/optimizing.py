@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from unfooled.runtime.copying import plain_form, shallow_copy
 from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.first_layer import FirstConv, channels_last
 from unfooled.runtime.packed_layers import pack
@@ -36,7 +37,7 @@ def optimized(view: View, sample: Tensor, *, resize: bool = True) -> View:
         return view
     _keep_freed_memory()
     noise = torch.rand(sample.shape[1:], generator=torch.Generator().manual_seed(0)).to(sample)
-    x, copy = torch.stack([sample[0], sample[0].lerp(noise, 0.3)]), shallow_copy(modules[0], {})
+    x, copy = torch.stack([sample[0], sample[0].lerp(noise, 0.3)]), shallow_copy(modules[0], {}, plain_form)
     with model_may_fail() as failures:  # whatever the model dislikes about being copied, the original still runs
         expected, pairs, largest = _survey(replace(view, model=copy), copy, x)
         _rebuild(copy, pairs, x)
@@ -65,21 +66,6 @@ def _keep_freed_memory() -> None:
     """glibc hands large freed blocks back to the system, so each pass would fault its pages in anew. It raises the
     size that counts as large to that of the last such block, up to 32 MiB (mallopt(3)); this frees one."""
     torch.empty(31 << 20, dtype=torch.uint8)
-
-
-def shallow_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
-    """A copy of the tree of modules that shares their tensors, with no weight asking for a gradient."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
-    if module not in copies:
-        copies[module] = copy = object.__new__(type(module))
-        state = {name: value.copy() if isinstance(value, dict) else value for name, value in vars(module).items()}
-        state["_parameters"] = {name: None if p is None else p.detach() for name, p in module._parameters.items()}
-        state["_modules"] = {
-            name: None if m is None else shallow_copy(m, copies) for name, m in module._modules.items()
-        }
-        vars(copy).update(state)
-    return copies[module]
 
 
 def _plain(module: nn.Module | None, kind: type[nn.Module], *, watched: bool = False) -> bool:
@@ -130,7 +116,6 @@ def _rebuild(model: nn.Module, pairs: list[tuple[Any, Any]], sample: Tensor) -> 
             module._parameters["weight"] = channels_last(weight)  # type: ignore[assignment]
             if sample.device.type == "cpu" and _plain(module, nn.Conv2d, watched=True) and FirstConv.suits(module):
                 replacements[module] = FirstConv(module)
-                replacements[module]._forward_hooks = module._forward_hooks
     for module in list(model.modules()):
         children = module._modules
         children.update({name: replacements[child] for name, child in children.items() if child in replacements})

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unfooled.errors import InputError, require_count
+from unfooled.errors import require_count
+from unfooled.runtime.adapting import Model, with_adapted
 from unfooled.runtime.devices import place, precision_of
 from unfooled.runtime.failures import ModelError, is_out_of_memory
 from unfooled.runtime.inputs import as_rows
 from unfooled.runtime.modes import borrowed
+from unfooled.runtime.outputs import scores_of
 from unfooled.runtime.seeding import derive_seed, seeded
 
 
@@ -19,19 +21,6 @@ def default_batch_size(images: Tensor) -> int:
     """A batch size from the images' size alone, small enough on a CPU for most networks to stay in its cache."""
     pixels = images.shape[2] * images.shape[3]
     return max(4, 2**17 // pixels) if images.device.type == "cpu" else max(16, 2**20 // pixels)
-
-
-def scores_of(output: Any, count: int) -> Tensor:
-    """A model's output for `count` images, as a float tensor of one row per image."""
-    scores = output.get("logits", output) if isinstance(output, dict) else getattr(output, "logits", output)
-    if not isinstance(scores, Tensor) or scores.ndim != 2 or len(scores) != count or scores.shape[1] < 2:
-        seen = f"a tensor of shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
-        raise InputError(
-            f"The model must return scores of shape (images, classes), with at least 2 classes. For {count} images it "
-            f"returned {seen}. Wrap it in a module that does; a single logit z becomes torch.cat([-z, z], 1), "
-            "and a single probability p becomes torch.cat([1 - p, p], 1)."
-        )
-    return scores if scores.dtype in (torch.float32, torch.float64) else scores.float()
 
 
 def live_classes(scores: Tensor) -> Tensor:
@@ -61,18 +50,18 @@ def class_names_of(model: object) -> tuple[str, ...] | None:
 def run(model: Callable[[Tensor], Any], images: Tensor, precision: torch.dtype | None = None) -> Tensor:
     """The model's scores, with a clear error where the images don't fit it. It gets a copy, which it may change."""
     try:
-        return scores_of(model(images.to(precision or images.dtype, copy=True)), len(images))
+        return scores_of(model(images.to(precision or images.dtype, copy=True)), len(images)).to(images.device)
     except RuntimeError as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, ModelError):
             raise
         raise ModelError(f"The model failed on images of shape {tuple(images.shape)}: {error}") from error
 
 
-def predict(model: nn.Module, images: Any, *, batch_size: int | None = None, seed: int | None = None) -> Tensor:
+def predict(model: Model, images: Any, *, batch_size: int | None = None, seed: int | None = None) -> Tensor:
     """Classify images in batches, in eval mode. The model is left as it was.
 
     Args:
-        model: A module from images in [0, 1] to class scores.
+        model: A module or a function from images in [0, 1] to class scores, in any form that the audit takes.
         images: A tensor or array, NCHW: floats in [0, 1], or `uint8` in 0..255.
         batch_size: The most images that the model sees at once. By default it follows the images' size.
         seed: Fixes the draws of a random model.
@@ -85,16 +74,20 @@ def predict(model: nn.Module, images: Any, *, batch_size: int | None = None, see
     """
     if batch_size is not None:
         require_count("batch_size", batch_size)
-    with borrowed(model), torch.no_grad(), ExitStack() as stack:
-        x = as_rows(images)
-        first = place(x[:1], model)
-        if seed is not None:
-            stack.enter_context(seeded(derive_seed("model", seed), first.device))
-        size = batch_size or default_batch_size(first)
-        scores = first.new_empty(0)
-        for start in range(0, len(x), size):
-            found = run(model, place(x[start : start + size], model), precision_of(model))
-            if start == 0:  # small parts that were kept until the end would fragment the heap between the batches
-                scores = found.new_empty(len(x), found.shape[1])
-            scores[start : start + size] = found
-        return scores
+    x = as_rows(images)
+
+    def classify(model: nn.Module) -> Tensor:
+        with borrowed(model), torch.no_grad(), ExitStack() as stack:
+            first = place(x[:1], model)
+            if seed is not None:
+                stack.enter_context(seeded(derive_seed("model", seed), first.device))
+            size = batch_size or default_batch_size(first)
+            scores = first.new_empty(0)
+            for start in range(0, len(x), size):
+                found = run(model, place(x[start : start + size], model), precision_of(model))
+                if start == 0:  # small parts that were kept until the end would fragment the heap between the batches
+                    scores = found.new_empty(len(x), found.shape[1])
+                scores[start : start + size] = found
+            return scores
+
+    return with_adapted(model, x, batch_size, classify)

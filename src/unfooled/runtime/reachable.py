@@ -57,7 +57,7 @@ def roots_of(model: nn.Module) -> list[nn.Module]:
     roots, seen = [model], set(map(id, model.modules()))
     for root in roots:
         for module in root.modules():
-            if not type(module).__module__.startswith(("torch.", "unfooled.")):
+            if not type(module).__module__.startswith(("torch.", "unfooled.")) or "function" in vars(module):
                 own = (value for name, value in vars(module).items() if name not in _BOOKKEEPING)
                 roots += [found for value in (type(module).forward, *own) for found in _held(value, seen)]
     return roots

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError
 from unfooled.models import RecurrentAttention
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.outputs import scores_of
 
 Objective = Callable[[nn.Module, Tensor, Tensor], Tensor]  # (network in train mode, images, labels) -> loss
 

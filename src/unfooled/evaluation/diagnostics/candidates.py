@@ -19,11 +19,13 @@ from unfooled.evaluation.diagnostics.views import ViewBuilder
 from unfooled.evaluation.report import Check
 from unfooled.gradients import losses
 from unfooled.gradients.tracing import Traced
+from unfooled.runtime.model_info import HALF_ROUNDING
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
 
 STEADY = 0.9  # the cosine between two draws' gradients above which one draw is enough
 ALIKE = 0.99  # the cosine above which two gradients count as one
+ALWAYS_USED = Source.OFFERED, Source.GIVEN
 TRIAL = TargetedPGD(8, 1.5, width=1)
 
 
@@ -77,16 +79,25 @@ class Candidates:
         self.checks.append(check("traced-gradient", not better, cosine))
         if differs:
             self.causes = [f"a custom backward pass ({name})" for name in custom if better] or list(traced.causes)
-        found = [*surrogates.offered(self.model), *surrogates.earlier_scores(traced, self.real, x)]
+        found = [Surrogate(name="the second model", source=Source.GIVEN)] if self.builder.subject.via else []
+        found += surrogates.offered(self.model)
+        if probe.zero == 1 and self.real.info.rounding >= HALF_ROUNDING:
+            found.append(Surrogate(name="its float twin", source=Source.FLOAT_TWIN))
+        found += surrogates.earlier_scores(traced, self.real, x)
         if probabilities:
             name = "the logarithm of the scores"
             found.append(Surrogate(name=name, source=Source.LOGARITHM, traced=better, mend=mend))
         # Activations inside a custom autograd function can be softened only when they are traced.
         return [*map(self._probed, found), *([recovered] if differs or custom else []), self.own(probe)]
 
-    def further(self, *, nearby: bool) -> list[Candidate]:
-        """The views that only a model under suspicion is searched for, among them the mean gradient `nearby`."""
+    def further(self, *, nearby: bool, shares: bool) -> list[Candidate]:
+        """The views that only a model under suspicion is searched for, among them the mean gradient `nearby`.
+
+        `shares` says that its scores are probabilities or votes.
+        """
+        softened = Surrogate(name="the model with soft choices", source=Source.SOFTENED, logarithm=shares)
         found = list(surrogates.parts(self.model, self.real, self.builder.images))
+        found += [softened] if self.builder.soft_choices(softened).count else []
         found += [Surrogate(name="the mean gradient nearby", source=Source.NEARBY)] * nearby
         return list(map(self._probed, found))
 
@@ -99,10 +110,10 @@ class Candidates:
             flat = source is Source.OWN and not self.causes and self.real.info.gives != "decisions"
             usable = fits and (probe.zero < 1 or flat)
             new = all(name != other.surrogate.name and probe.cosine(other.probe) < ALIKE for other in self.views)
-            if source is Source.OFFERED:
+            if source in ALWAYS_USED:
                 reason = Reason.ERROR if probe.error else Reason.NO_GRADIENT
                 self.checks.append(check("usable-view", usable, usable, name, reason=reason, error=probe.error))
-            if usable and (new or source is Source.OFFERED):
+            if usable and (new or source in ALWAYS_USED):
                 self.views[each] = self.builder.for_attacks(each.surrogate, each.view)
 
     def attack(self, candidate: Candidate, index: Tensor, threat: Threat, settings: TargetedPGD) -> Judge:

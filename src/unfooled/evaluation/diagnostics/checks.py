@@ -88,6 +88,7 @@ CHECKS = {
     "self-check": CheckType("still-breaking", Remedy.NONE),
     "finite-scores": CheckType("nan-scores", Remedy.BUILT_IN),
     "within-time-limit": CheckType("time-limit", Remedy.NONE),
+    "within-query-budget": CheckType("query-budget", Remedy.NONE),
     "uninterrupted": CheckType("interrupted", Remedy.NONE),
 }
 
@@ -112,12 +113,13 @@ IF_PASSED = {
     "unaltered-scores": "No earlier scores inside the model make the same decisions.",
     "same-boundary": "The decisions of {view} match the model's on both sides of its boundary.",
     "fidelity": "The gradient of {view} predicts how {scores} change: the cosine is {value:.2f} ± {error:.2f}.",
-    "usable-view": "Attacks could use {view} from attack_views().",
+    "usable-view": "Attacks could use {view}.",
     "unbounded-attack": "An attack with a large enough radius broke every image that it was tried on.",
     "white-box-wins": "A short search without gradients did not do clearly better than the gradient attacks.",
     "self-check": "{outcome}",
     "finite-scores": "The model returned no NaN for any image or example.",
     "within-time-limit": "The audit finished within its time limit of {value:g} s.",
+    "within-query-budget": "The gradient attacks and the self-check ended within {value:,.0f} queries an image.",
     "uninterrupted": "The audit reached every image.",
 }
 IF_FAILED = {
@@ -146,7 +148,7 @@ IF_FAILED = {
     "unaltered-scores": "The scores are changed after the decision is made, which can mislead attacks.",
     "same-boundary": "The decisions of {view} match the model's on only {value:.0%} of the paths across its boundary.",
     "fidelity": "The gradient of {view} was not shown to predict how {scores} change: {shortfall}.",
-    "usable-view": "Attacks could not use {view} from attack_views(): {reason}",
+    "usable-view": "Attacks could not use {view}: {reason}",
     "unbounded-attack": "An attack with no limit on its change should break every image, yet {value:.0%} of those "
     "tried survived it. The gradients do not lead where they should, so attacks without them were added.",
     "white-box-wins": "A short search without gradients did better than all the gradient steps on {value:.0%} of a "
@@ -156,6 +158,8 @@ IF_FAILED = {
     "finite-scores": "The model returned NaN for {value:.0f} of {count} images or their examples. These count as "
     "wrong.",
     "within-time-limit": "The audit was cut short by its time limit of {value:g} s. This is the best figure so far.",
+    "within-query-budget": "The budget of {value:,.0f} queries an image ran out before the gradient attacks and the "
+    "self-check had ended. This is the best figure so far.",
     "uninterrupted": "The audit was interrupted. This is the best figure so far, on the first {value:,.0f} of "
     "{count:,} images. Run it again to finish it.",
 }

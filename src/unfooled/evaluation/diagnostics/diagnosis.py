@@ -1,13 +1,14 @@
 """The diagnosis: test a model before attacking it, and choose the views through which it will be attacked."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from unfooled.attacks.targeted import TargetedPGD
 from unfooled.evaluation.diagnostics import probes
-from unfooled.evaluation.diagnostics.candidates import TRIAL, Candidates
+from unfooled.evaluation.diagnostics.candidates import ALWAYS_USED, TRIAL, Candidates
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, Topic, check
 from unfooled.evaluation.diagnostics.model_checks import check_gradient, check_randomness, check_scores
 from unfooled.evaluation.diagnostics.paths import Paths
@@ -39,6 +40,7 @@ def diagnose(subject: Subject, threat: Threat, schedule: Schedule, seed: int, ra
         diagnosis = _Diagnosis(subject, threat, schedule.draws, random)
         plan = diagnosis.plan() if all(each.passed for each in setup) or schedule.before else diagnosis.brief_plan()
     plan.checks, plan.passes = setup + plan.checks, subject.real.runner.passes - before
+    plan.queries = subject.meter.count if subject.meter else 0
     return plan
 
 
@@ -57,15 +59,14 @@ class _Diagnosis:
         x = Linf(10 * probes.SMALL_STEP).sample(self.images[:PROBED], self.generator).mul_(0.98).add_(0.01)
         classes = self.scores[:PROBED].argmax(1)
         self.points = x, classes, losses.others(self.scores[:PROBED], classes).argmax(1)
-        half_precision = probes.uses_half_precision(real, x[:2])
+        if probes.uses_low_precision(real, x[:2]):
+            real = replace(real, info=real.info.updated(rounding=HALF_ROUNDING))
         self.repeatable = not probes.differ(*(probes.seeded_scores(real, x) for _ in range(2))).any()
-        self.checks, info = check_randomness(real, self.images[:PROBED], random, draws)
-        self.info = info.updated(rounding=HALF_ROUNDING) if half_precision else info
+        self.checks, self.info = check_randomness(real, self.images[:PROBED], random, draws)
         self.own = GradientProbe.of(real, self.points)
 
     def _candidates(self) -> Candidates:
-        model, views = self.subject.model, self.subject.described_by(self.info)
-        builder = ViewBuilder(model, *views, self.images, self.threat, self.draws)
+        builder = ViewBuilder(self.subject, self.info, self.images, self.threat, self.draws)
         return Candidates(builder, self.scores.argmax(1), self.points, self.generator)
 
     def brief_plan(self) -> Plan:
@@ -83,8 +84,9 @@ class _Diagnosis:
         probabilities = bool(of_scores) and not of_scores[0].passed
         found.add(found.first(self.own, repeatable=self.repeatable, probabilities=probabilities), classes)
         nearby = exists and Topic.FALSE_GRADIENT in _doubts(checks)
+        further = partial(found.further, nearby=nearby, shares=probabilities or decisions_only)
         if not found.views:
-            found.add(found.further(nearby=nearby), classes)
+            found.add(further(), classes)
         plan = partial(Plan, model=self.info, images=self.indices, causes=found.causes)
         if not found.views:
             return plan(checks=checks, black_box=True)
@@ -93,19 +95,19 @@ class _Diagnosis:
         vetting = Vetting(found.real, paths, self.threat, self.generator, self.repeatable)
         checks += [check("unbounded-attack", not unbroken, unbroken), *vetting.check_jumps()]
         if _doubts(checks) or self.info.random:
-            found.add(found.further(nearby=nearby), classes)
+            found.add(further(), classes)
         ranked = found.ranked()
         if not (Topic.SCORES in _doubts(checks) or self.info.random):
             checks.append(vetting.check_unaltered([each for each in ranked if each.surrogate.source is Source.EARLIER]))
         faithful = vetting.first_faithful(ranked, checks, suspect=bool(_doubts(checks)))
         chosen = [faithful, ranked[0]] if faithful else [next(iter(found.views)), *ranked[:2]]
-        views = [each.surrogate for each in ranked if each in chosen or each.surrogate.source is Source.OFFERED]
-        only_own = all(each.surrogate.source is Source.OWN for each in ranked)
+        views = [each.surrogate for each in ranked if each in chosen or each.surrogate.source in ALWAYS_USED]
+        from_outside = all(each.surrogate.source in (Source.OWN, Source.GIVEN) for each in ranked)
         return plan(
             views=views,
             spares=[each.surrogate for each in ranked if each.surrogate not in views],
             checks=checks,
-            black_box=bool(unbroken) or (only_own and not (faithful or self.info.random)),
+            black_box=bool(unbroken) or ((from_outside or vetting.all_mislead) and not (faithful or self.info.random)),
             altered_scores=vetting.found_same_boundary,
         )
 

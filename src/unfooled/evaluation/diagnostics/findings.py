@@ -35,7 +35,7 @@ def findings_from(
         resolved = kind.remedy is Remedy.BUILT_IN or (kind.remedy is Remedy.SURROGATE and enough)
         findings[kind.code] = Finding(code=kind.code, message=message, resolved=resolved)
     if tested and not enough:
-        advice = "A differentiable version of the whole model, offered by attack_views(), would settle it."
+        advice = "A differentiable version of the whole model, given as via or by attack_views(), would settle it."
         message = f"No surrogate accounts for the whole decision. {max(tested, key=lambda c: c.value).message} {advice}"
         findings["unfaithful-surrogate"] = Finding(code="unfaithful-surrogate", message=message, resolved=False)
     return list(findings.values())
@@ -43,6 +43,9 @@ def findings_from(
 
 def _remedy(views: Sequence[str], enough: bool) -> str:
     if not views:
-        return "No way around it was found, so the audit searched without gradients, which is weaker."
+        return (
+            "No way around it was found, so the audit searched without gradients, which is weaker. If you have a "
+            "differentiable twin, such as the float original of a quantised model, give it as via (--via)."
+        )
     doubt = "" if enough else ", but could not show that this is enough"
     return f"The audit attacked through {' and '.join(views)}{doubt}."

@@ -14,6 +14,9 @@ class Source(StrEnum):
 
     OWN = auto()  # the model as it is
     OFFERED = auto()  # from attack_views()
+    GIVEN = auto()  # the caller's second model, `via`
+    FLOAT_TWIN = auto()  # a quantised model, run in floats
+    SOFTENED = auto()  # the model with its hard choices made smooth
     TRACED = auto()  # the model's scores, with the gradient that tracing recovers
     EARLIER = auto()  # scores from inside the forward pass
     PARTS = auto()  # a sub-module, or the mean of several
@@ -32,6 +35,7 @@ class Surrogate(BaseModel):
         taps: Which tensors of the traced forward pass are its scores.
         traced: Its operations are watched, by tracing or, for the model's own gradient, by replaying TorchScript.
         mend: Tracing drops NaN gradients.
+        logarithm: The scores of the softened model are shares, so their logarithm is taken.
         averaged: Its gradient varies from draw to draw, so attacks take the mean of several.
     """
 
@@ -44,6 +48,7 @@ class Surrogate(BaseModel):
     taps: tuple[int, ...] = ()
     traced: bool = False
     mend: bool = False
+    logarithm: bool = False
     averaged: bool = False
 
     @property
@@ -66,6 +71,7 @@ class Plan(BaseModel):
         altered_scores: The scores are changed after the decision is made.
         brief: The set-up seems wrong, so only a short attack is worth its time.
         passes: What the diagnosis spent.
+        queries: The images that the model had been shown by its end, if they are counted against a budget.
     """
 
     model: ModelInfo
@@ -78,3 +84,4 @@ class Plan(BaseModel):
     altered_scores: bool = False
     brief: bool = False
     passes: Passes = Passes()
+    queries: int = 0

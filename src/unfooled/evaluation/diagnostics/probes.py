@@ -18,11 +18,14 @@ Points = tuple[Tensor, Tensor, Tensor]  # images, their classes, and a target cl
 SMALL_STEP = 1e-3  # per pixel, for finite differences
 
 
-def differ(first: Tensor, second: Tensor) -> Tensor:
-    """Where two runs gave other values than rounding explains. `first` has one row per image."""
+def differ(first: Tensor, second: Tensor, rounding: float = 0) -> Tensor:
+    """Where two runs gave other values than the rounding of floats, or that `rounding`, explains.
+
+    `first` has one row per image.
+    """
     first, second = (values.reshape(len(values), -1).nan_to_num(0, 0, 0) for values in (first, second))
     errors = (first - second).abs() * live_classes(first)
-    return errors.amax(1) > (2e-3 if first.is_cuda else 1e-4) * magnitude(first).max()
+    return errors.amax(1) > max(2e-3 if first.is_cuda else 1e-4, rounding) * magnitude(first).max()
 
 
 def _add_up_to_one(scores: Tensor) -> Tensor:
@@ -50,18 +53,19 @@ def same_margins(first: Tensor, second: Tensor, rounding: float = 0) -> bool:
     return bool((a - b).norm() < 1e-2 + rounding)
 
 
-class _HalfPrecisionWatch(TorchDispatchMode):
+class _PrecisionWatch(TorchDispatchMode):
     seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.seen |= isinstance(result, Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        self.seen |= func.namespace == "quantized"
         return result
 
 
-def uses_half_precision(view: View, images: Tensor) -> bool:
-    """Whether any operation of the model gives 16-bit floats, through its weights, a cast or autocast."""
-    with _HalfPrecisionWatch() as watch:
+def uses_low_precision(view: View, images: Tensor) -> bool:
+    """Whether any operation of the model is quantised, or gives 16-bit floats through its weights, a cast or autocast."""
+    with _PrecisionWatch() as watch:
         view.scores(images)
     return watch.seen
 

@@ -90,7 +90,8 @@ def _check_conventions(model: nn.Module, real: View, images: Tensor, labels: Ten
     if len(wrong) < FEWEST_WRONG:
         return []
     wrong = wrong[torch.linspace(0, len(wrong) - 1, min(SCREENED, len(wrong))).long()]
-    wrapped = isinstance(model, Prepared) and "crop_mode" not in vars(model)  # timm's is known to be its own
+    # The normalisation of a model from timm or Hugging Face is known to be its own.
+    wrapped = isinstance(model, Prepared) and not (hasattr(model, "crop_mode") or hasattr(model, "image_transform"))
     net = model.net if isinstance(model, Prepared) and wrapped else model
     best, accuracy = None, float(right.float().mean())
     least = accuracy + LEAST_GAIN

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unfooled.evaluation.diagnostics.candidates import Candidate
 from unfooled.evaluation.diagnostics.checks import Reason, check
-from unfooled.evaluation.diagnostics.fidelity import FAITHFUL, LEAST_RESPONSE, gradient_cosine
+from unfooled.evaluation.diagnostics.fidelity import FAITHFUL, LEAST_LIKELY, LEAST_RESPONSE, gradient_cosine
 from unfooled.evaluation.diagnostics.paths import Jumps, Paths, boundary_agreement, find_jumps
 from unfooled.evaluation.diagnostics.plan import Source
 from unfooled.evaluation.diagnostics.probes import SMALL_STEP, are_probabilities, differ, seeded_scores
@@ -35,6 +35,12 @@ class Vetting:
         self.jumps = self._jumps(real)
         self._agreements: dict[Candidate, float] = {}
         self.found_same_boundary = False  # some surrogate decides as the model does, from other scores
+        self._cosines: list[float] = []
+
+    @property
+    def all_mislead(self) -> bool:
+        """Whether gradients were compared with the real scores, and none predicted them well."""
+        return max(self._cosines, default=1) < LEAST_LIKELY
 
     def _jumps(self, view: View) -> Jumps | None:
         return find_jumps(view, self.paths) if self.repeatable else None
@@ -97,6 +103,7 @@ class Vetting:
             passed = cosine.confirmed or (presumed and not cosine.refuted)
             if passed:
                 break
+        self._cosines.append(cosine.value)
         shortfall = Reason.UNCERTAIN if cosine.value >= FAITHFUL else Reason.LOW_COSINE
         facts = {"scores": scores, "error": cosine.error, "response": cosine.response, "needed": FAITHFUL}
         facts["shortfall"] = Reason.COARSE if cosine.response < LEAST_RESPONSE else shortfall

@@ -10,17 +10,21 @@ from torch import Tensor, nn
 
 from unfooled.errors import InputError
 from unfooled.evaluation.diagnostics.plan import Source, Surrogate
+from unfooled.evaluation.subject import Subject
 from unfooled.gradients.adaptive import averaged
+from unfooled.gradients.float_twin import FloatTwin
 from unfooled.gradients.replay import replayed
 from unfooled.gradients.soft_activations import softened
+from unfooled.gradients.soft_choices import SoftChoices
 from unfooled.gradients.stand_ins import with_gradient_of
 from unfooled.gradients.tracing import Traced
 from unfooled.runtime.devices import without_tf32
 from unfooled.runtime.failures import model_may_fail
-from unfooled.runtime.prediction import scores_of
+from unfooled.runtime.model_info import ModelInfo
+from unfooled.runtime.outputs import scores_of
 from unfooled.runtime.seeding import seeded
 from unfooled.runtime.view import Classifier, View
-from unfooled.threats import Linf, Threat
+from unfooled.threats import Threat
 
 PROBED = 16  # images that probes and fitting use
 
@@ -29,19 +33,30 @@ PROBED = 16  # images that probes and fitting use
 class ViewBuilder:
     """The same surrogate and `images` always give the same view, in any process.
 
-    `fast` is the optimised copy of `real`, and an averaged view takes so many `draws`.
+    `info` describes the subject's model, and an averaged view takes so many `draws`.
     """
 
-    model: nn.Module
-    real: View
-    fast: View
+    subject: Subject
+    info: ModelInfo
     images: Tensor
     threat: Threat
     draws: int
 
+    @property
+    def model(self) -> nn.Module:
+        return self.subject.model
+
+    @property
+    def real(self) -> View:
+        return replace(self.subject.real, info=self.info)
+
     def plain(self, surrogate: Surrogate) -> View:
         """The view with its true gradient."""
-        return replace(self.real, model=self._function(surrogate), exact=surrogate.exact)
+        via = self.subject.via if surrogate.source is Source.GIVEN else None
+        info = self.info.updated(precision=via.info.precision) if via else self.info
+        return replace(
+            self.real, model=via.model if via else self._function(surrogate), info=info, exact=surrogate.exact
+        )
 
     def for_attacks(self, surrogate: Surrogate, plain: View | None = None) -> View:
         """The view, averaged over draws if need be, and with soft activations. `plain` saves building it again."""
@@ -60,7 +75,7 @@ class ViewBuilder:
         parts = [self.model.get_submodule(path) for path in surrogate.paths]
         match surrogate.source:
             case Source.OWN:
-                return partial(replayed, self.model) if surrogate.traced else self.fast.model
+                return partial(replayed, self.model) if surrogate.traced else self.subject.fast.model
             case Source.OFFERED:
                 view = offered_by(parts[0])[surrogate.key]
                 return view if parts[0] is self.model else partial(_in_place_of, self.model, parts[0], view)
@@ -69,17 +84,25 @@ class ViewBuilder:
             case Source.PARTS:
                 return parts[0] if len(parts) == 1 else partial(_mean_scores, parts)
             case Source.LOGARITHM:
-                return partial(_logarithm, self._traced(surrogate) if surrogate.traced else self.fast.model)
-            case Source.NEARBY:
+                return partial(_logarithm, self._traced(surrogate) if surrogate.traced else self.subject.fast.model)
+            case Source.FLOAT_TWIN:
+                return FloatTwin(self.model)
+            case Source.SOFTENED:
+                return self.soft_choices(surrogate)
+            case _:
                 return partial(_jittered, self.model, self.threat)
 
+    def soft_choices(self, surrogate: Surrogate) -> SoftChoices:
+        """The softened model, after the pass that sets how soft each choice is."""
+        soft = SoftChoices(self.model, logarithm=surrogate.logarithm)
+        with model_may_fail(), seeded(0, self.images.device):
+            replace(self.real, model=soft).scores(self.images[: self.real.batch_size])
+        return soft
+
     def _traced(self, surrogate: Surrogate) -> Traced:
-        """Its first pass fits the tracer's stand-ins, which need some change in every direction."""
-        traced = Traced(self.model, taps=surrogate.taps, mend=surrogate.mend)
-        x = Linf(0.08).sample(self.images[:PROBED], self._generator())
-        with model_may_fail(), seeded(0, x.device), without_tf32(x.device):
-            replace(self.real, model=traced).gradient(x, lambda scores: scores[:, 0])
-        return traced
+        return Traced(
+            self.model, self.subject.stand_ins(self.images[:PROBED]), taps=surrogate.taps, mend=surrogate.mend
+        )
 
 
 def offered_by(module: nn.Module) -> dict[str, Classifier]:
