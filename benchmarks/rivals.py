@@ -7,6 +7,7 @@ import adv_lib.attacks as adv_lib
 import foolbox
 import torch
 import torchattacks
+from literal_rays import rays
 from pyautoattack.autopgd_base import APGDAttack, APGDAttack_targeted
 from pyautoattack.fab_pt import FABAttack_PT
 from pyautoattack.square import SquareAttack
@@ -28,6 +29,8 @@ OURS = {
     "fmn": uf.attacks.FMN(steps=100),
     "carlini-wagner": uf.attacks.CarliniWagner(steps=100, rounds=9),
     "boundary": uf.attacks.Boundary(steps=1000),
+    "rays": uf.attacks.RayS(steps=5000),
+    "hop-skip-jump": uf.attacks.HopSkipJump(steps=5100),  # as many queries as its rivals' 17 rounds make
 }
 
 
@@ -41,17 +44,31 @@ def _foolbox(name: str, eps: float | None, **settings: object) -> Rival:
     return run
 
 
-def _foolbox_boundary(steps: int) -> Rival:
-    """Started, like ours, from other images: its default start, noise, fails on images of the class of noise."""
+def _starts(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """Other images, as ours start from: the rivals' default start, noise, fails on images of the class of noise."""
+    same = model(x).argmax(1) == y[:, None]
+    return x[torch.cdist(x.flatten(1), x.flatten(1)).masked_fill(same, torch.inf).argmin(1)]
 
+
+def _foolbox_by_decisions(name: str, steps: int) -> Rival:
+    @torch.no_grad()
     def run(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        with torch.no_grad():
-            same = model(x).argmax(1) == y[:, None]
-            starts = x[torch.cdist(x.flatten(1), x.flatten(1)).masked_fill(same, torch.inf).argmin(1)]
-            wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
-            return foolbox.attacks.BoundaryAttack(steps=steps).run(wrapped, x, y, starting_points=starts)
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=x.device)
+        return getattr(foolbox.attacks, name)(steps=steps).run(wrapped, x, y, starting_points=_starts(model, x, y))
 
     return run
+
+
+@torch.no_grad()
+def _art_hop_skip_jump(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    from art.attacks.evasion import HopSkipJump
+    from art.estimators.classification import PyTorchClassifier
+
+    settings = {"clip_values": (0, 1), "device_type": "gpu" if x.is_cuda else "cpu"}
+    wrapped = PyTorchClassifier(model, nn.CrossEntropyLoss(), x.shape[1:], model(x[:1]).shape[1], **settings)
+    attack, right = HopSkipJump(wrapped, 250, max_iter=17, verbose=False), model(x).argmax(1) == y
+    found = attack.generate(x[right].cpu().numpy(), x_adv_init=_starts(model, x, y)[right].cpu().numpy())
+    return x.index_put((right,), torch.from_numpy(found).to(x))
 
 
 def _torchattacks(name: str, **settings: object) -> Rival:
@@ -115,5 +132,9 @@ def rivals(name: str, threat: uf.Threat) -> dict[str, Rival]:
                 adv_lib.carlini_wagner_l2, max_iterations=steps, binary_search_steps=attack.rounds
             )
         case "boundary":
-            found["foolbox"] = _foolbox_boundary(steps)
+            found["foolbox"] = _foolbox_by_decisions("BoundaryAttack", steps)
+        case "rays":
+            found["the paper"] = partial(rays, queries=steps)
+        case "hop-skip-jump":
+            found["foolbox"], found["art"] = _foolbox_by_decisions("HopSkipJumpAttack", 17), _art_hop_skip_jump
     return found

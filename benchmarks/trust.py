@@ -9,6 +9,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import cases
@@ -16,7 +17,7 @@ import pipelines
 import torch
 import torch.nn.functional as F
 import zoo
-from common import hardware, header, reference_case, row
+from common import hardware, header, measure, reference_case, row
 from torch import Tensor, nn
 
 import unfooled as uf
@@ -52,22 +53,35 @@ def adaptive(
     return float((right(worst) if draws > 1 else least).mean())
 
 
+def pass_time(model: nn.Module, x: Tensor) -> float:
+    return measure(partial(uf.predict, model, x), "cpu", at_least=0.2).seconds
+
+
 def wrapped(args: argparse.Namespace) -> None:
+    """An audit's time is given as a multiple of the bare network's, allowing for what the model's own pass costs."""
     folder, threat = Path(os.environ["UNFOOLED_REFERENCE"]), uf.Linf(4 / 255)
     first, x, y = reference_case(folder, "cifar_cnn_a_mix", args.images)
     nets = first, reference_case(folder, "cifar_resnet2b", 1)[0], zoo.load("cifar_convnext_gelu")
-    header("model", "clean", "adaptive attack", "audit", "trusted", "unresolved findings", "seconds")
+    header("model", "clean", "adaptive attack", "audit", "trusted", "unresolved findings", "× time")
+    uf.audit(first, x[:2], y[:2], threat, effort="quick")  # PyTorch loads some modules on their first use
+    bare = uf.audit(first, x, y, threat).seconds / pass_time(first, x)
     for name, build in (pipelines.IN_SAMPLE | pipelines.HELD_OUT).items():
         if args.only and build.__name__ not in args.only:
             continue
         torch.manual_seed(0)
         model, surrogates = build(nets)
         images = F.interpolate(x, 48, mode="bilinear") if build is pipelines.uploads else x
-        report = uf.audit(model, images, y, threat)
+        report = uf.audit(model, images, y, threat, queries=10_000 if build is pipelines.outside_decisions else None)
         known = adaptive(model, surrogates, images, y, threat.eps, DRAWS if report.draws > 1 else 1)
         figures = (f"{100 * share:.1f}" for share in (report.clean_accuracy, known, report.robust_accuracy))
         doubts = ", ".join(f"`{finding.code}`" for finding in report.findings if not finding.resolved)
-        row(name, *figures, "yes" if report.trusted else "no", doubts, f"{report.seconds:.0f}")
+        row(
+            name,
+            *figures,
+            "yes" if report.trusted else "no",
+            doubts,
+            f"{report.seconds / pass_time(model, images) / bare:.1f}",
+        )
 
 
 def honest(args: argparse.Namespace) -> None:

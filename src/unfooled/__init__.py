@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from unfooled.errors import InputError
     from unfooled.evaluation import Report, audit, compare, evaluate
     from unfooled.io.checkpoints import load, save
+    from unfooled.io.exporting import export
     from unfooled.io.loading import open_model
     from unfooled.runtime.prediction import predict
     from unfooled.threats import L1, L2, Linf, Threat
     from unfooled.training import train
 
 __version__ = "0.5.0"
-__all__ = ["audit", "compare", "defend", "evaluate", "load", "open_model", "predict", "save", "train"]
+__all__ = ["audit", "compare", "defend", "evaluate", "export", "load", "open_model", "predict", "save", "train"]
 __all__ += ["L1", "L2", "InputError", "Linf", "Report", "Threat"]
 __all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "reporting", "training"]
 
@@ -24,6 +25,7 @@ _HOMES = {
     "io.checkpoints": ("load", "save"),
     "errors": ("InputError",),
     "evaluation": ("Report", "audit", "compare", "evaluate"),
+    "io.exporting": ("export",),
     "io.loading": ("open_model",),
     "runtime.prediction": ("predict",),
     "threats": ("L1", "L2", "Linf", "Threat"),

@@ -12,7 +12,7 @@ import rival_record
 import torch
 import trust
 import zoo
-from helpers import DEVICE, Linear, labelled, small_cnn
+from helpers import DEVICE, Lambda, Linear, labelled, small_cnn
 from hypothesis import given
 from hypothesis import strategies as st
 from pipelines import Program, in_numpy
@@ -226,3 +226,16 @@ def test_only_a_faithful_surrogate_that_was_attacked_resolves_a_doubt_about_grad
 
     assert trusted(["True", "False"]) == (CHECKS[name].remedy is not Remedy.NONE)
     assert not trusted(["False"])
+
+
+@pytest.mark.parametrize("last", [lambda z: z, lambda z: z.softmax(1)])
+def test_a_last_layer_that_shifts_each_class_is_not_left_out(last):
+    """The scores before it have nearly the model's gradient, but rank the classes otherwise."""
+    net, threat = small_cnn(), uf.Linf(0.01)
+    x, y = labelled(net, 70)
+    broken = uf.attacks.APGDT()(net, x, y, threat).success.cpu()
+    report = uf.audit(Lambda(lambda x, net: last(net(x)), net), x, y, threat)
+    assert report.trusted
+    assert not report.robust[broken].any()
+    bare = uf.audit(Lambda(pipelines.sealed(net)), x, y, threat, via=net[:-1], effort="quick", queries=200)
+    assert not bare.trusted

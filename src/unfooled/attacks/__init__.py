@@ -10,7 +10,7 @@ from unfooled.attacks.export import Export, export_png
 from unfooled.attacks.fab import FAB
 from unfooled.attacks.fgsm import BIM, FGSM
 from unfooled.attacks.fmn import FMN
-from unfooled.attacks.hop_skip_jump import HopSkipJump
+from unfooled.attacks.hop_skip_jump import GuidedHopSkipJump, HopSkipJump
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.pgd import PGD
@@ -38,6 +38,7 @@ __all__ = [
     "Export",
     "Function",
     "GuidedBoundary",
+    "GuidedHopSkipJump",
     "GuidedSquare",
     "HopSkipJump",
     "Job",

@@ -49,7 +49,7 @@ class Boundary(Attack):
 class GuidedBoundary(Boundary):
     """Boundary Attack that learns from every answer, and so needs several times fewer queries.
 
-    It mixes coarse and fine noise, and leans each step toward an estimate of the boundary's normal. The audit uses it.
+    It mixes coarse and fine noise, and leans each step toward an estimate of the boundary's normal.
 
     Args:
         steps: The most queries for each image, after a start is found.
@@ -62,14 +62,6 @@ class GuidedBoundary(Boundary):
 
     def run(self, job: Job) -> None:
         _walk(_GuidedWalk, job, job.judge_clean(), self.steps)
-
-
-def search_by_decisions(job: Job, index: Tensor, queries: int) -> None:
-    """Boundary Attack on the images `index`, for any threat with a radius. The judge projects what it finds."""
-    found, threat = _walk(_GuidedWalk, job, index, queries), job.judge.threat
-    # The shortest way to the boundary points along the gradient, so one full step that way may fit the threat better.
-    if len(origin := job.judge.images[found.images]):
-        job.judge.offer(found.images, threat.step(origin, found.best - origin, threat.eps))
 
 
 def _walk(kind: Callable[[Job, int, Tensor], Algorithm[Any]], job: Job, index: Tensor, steps: int) -> Found:

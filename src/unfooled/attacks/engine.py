@@ -41,7 +41,6 @@ class AttackState:
         self.x = self.best = self.origin if x is None else x
         self.cost = self.origin.new_full(index.shape, math.inf)  # of `best`
         self.position = torch.arange(len(index), device=index.device)  # among the rows that the search began with
-        self.queries = torch.zeros_like(index)  # counted only by algorithms that need no gradient
         self.active = torch.ones_like(index, dtype=torch.bool)
 
     def __len__(self) -> int:
@@ -121,7 +120,6 @@ class Found(NamedTuple):
     images: Tensor  # their indices
     best: Tensor
     cost: Tensor
-    queries: Tensor
 
 
 def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False) -> Found:
@@ -132,9 +130,9 @@ def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False)
     """
     job, runner = algorithm.job, algorithm.job.view.runner
     if not len(index):
-        return Found(index, job.judge.images[index], job.judge.cost[index], index)
+        return Found(index, job.judge.images[index], job.judge.cost[index])
     state, waited, iterate = algorithm.init(index), runner.calls, _Iteration(algorithm, repeats)
-    found = Found(index, torch.empty_like(state.x), torch.empty_like(state.cost), torch.empty_like(index))
+    found = Found(index, torch.empty_like(state.x), torch.empty_like(state.cost))
     iterate.observe(state, 0)
     for number in range(algorithm.steps):
         due = runner.calls - waited >= CALLS_PER_WAIT or algorithm.waits
@@ -156,7 +154,6 @@ def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False)
 def _store(found: Found, state: AttackState) -> None:
     found.best.index_copy_(0, state.position, state.best)
     found.cost.index_copy_(0, state.position, state.cost)
-    found.queries.index_copy_(0, state.position, state.queries)
 
 
 class _Iteration(Generic[State]):
@@ -192,8 +189,6 @@ class _Iteration(Generic[State]):
         """Run the model, keep the best points, and mask what is finished. With no finite cost, the latest is best."""
         algorithm, active = self.algorithm, state.active
         algorithm.evaluate(state, number)
-        if not algorithm.needs_gradient:
-            state.queries = state.queries + active
         if number == 0:
             state.first_margin = state.margin
         cost = algorithm.cost(state)

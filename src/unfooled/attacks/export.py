@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unfooled.attacks.base import NoChange
 from unfooled.data.pictures import png, to_bytes
 from unfooled.errors import InputError
+from unfooled.runtime.adapting import Model
 from unfooled.runtime.files import PathLike, write_atomically
 from unfooled.runtime.inputs import as_rows, gathered
 from unfooled.runtime.storage import as_floats, collected, pieces
@@ -34,7 +35,7 @@ class Export:
 
 
 def export_png(
-    model: nn.Module, images: Any, labels: Any, examples: Any, threat: Threat, folder: PathLike, *, targets: Any = None
+    model: Model, images: Any, labels: Any, examples: Any, threat: Threat, folder: PathLike, *, targets: Any = None
 ) -> Export:
     """Write examples as PNG files, and judge what was written.
 

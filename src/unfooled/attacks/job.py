@@ -2,13 +2,13 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from unfooled.attacks.judge import Judge
-from unfooled.runtime.metering import Meter
 from unfooled.runtime.prediction import magnitude
 from unfooled.runtime.view import View
 
@@ -25,7 +25,7 @@ class Job:
             adversarial example. It is set from the first scores.
         confidence: How much further the attacker wants to be.
         deadline: When to stop, on the clock of `time.monotonic`.
-        meter: Counts the model's queries, if they have a budget.
+        count_queries: Tells how many images the model has been shown, if those have a budget.
         last_query: The count at which to stop.
     """
 
@@ -35,7 +35,7 @@ class Job:
     slack: Tensor | None = None
     confidence: float = 0.0
     deadline: float = math.inf
-    meter: Meter | None = None
+    count_queries: Callable[[], int] | None = None
     last_query: int = 0
 
     @property
@@ -46,7 +46,7 @@ class Job:
     @property
     def queries_left(self) -> float:
         """How many more images the model may be shown."""
-        return self.last_query - self.meter.count if self.meter else math.inf
+        return self.last_query - self.count_queries() if self.count_queries else math.inf
 
     @property
     def expired(self) -> bool:

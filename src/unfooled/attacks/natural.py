@@ -8,11 +8,12 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from unfooled.attacks.base import Attack, NoChange, Result
 from unfooled.attacks.job import Job
 from unfooled.errors import InputError, choose, require_size
+from unfooled.runtime.adapting import Model
 from unfooled.runtime.inputs import as_labelled
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import L2
@@ -168,12 +169,12 @@ class _Grid(Attack):
 
 
 def worst_case(
-    model: nn.Module, images: Any, labels: Any = None, grid: Mapping[str, Sequence[Amount]] = GRID, **options: Any
+    model: Model, images: Any, labels: Any = None, grid: Mapping[str, Sequence[Amount]] = GRID, **options: Any
 ) -> Result:
     """Try every combination of some transformations on each image, until one fools the model.
 
     Args:
-        model: A module from images in [0, 1] to class scores.
+        model: A module or a function from images in [0, 1] to class scores.
         images: A tensor or array, NCHW; or a Dataset or DataLoader.
         labels: A class for each image.
         grid: The amounts to try, by the name of the transformation. They are applied in the order rotation,
@@ -194,7 +195,7 @@ def worst_case(
 
 
 def sweep(
-    model: nn.Module,
+    model: Model,
     images: Any,
     labels: Any,
     transformation: str,
@@ -206,7 +207,7 @@ def sweep(
     """Measure accuracy as one transformation grows.
 
     Args:
-        model: A module from images in [0, 1] to class scores.
+        model: A module or a function from images in [0, 1] to class scores.
         images: A tensor or array, NCHW; or a Dataset or DataLoader.
         labels: A class for each image.
         transformation: The name of a function of this module, such as "rotation".

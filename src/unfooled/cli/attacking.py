@@ -1,7 +1,6 @@
 """The `attack` and `evaluate` commands."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,44 +8,14 @@ from typer import Option
 
 import unfooled as uf
 from unfooled.cli import options
-from unfooled.cli.sources import DataOptions, ModelOptions
+from unfooled.cli.sources import DataOptions, ModelOptions, ViaOptions
 from unfooled.errors import InputError
 
 NAMES = (
-    "fgsm, bim, pgd, apgd, apgd-t, targeted-pgd, square, guided-square, deepfool, fab, fmn, carlini-wagner, boundary "
-    "or guided-boundary."
+    "fgsm, bim, pgd, apgd, apgd-t, targeted-pgd, square, guided-square, deepfool, fab, fmn, carlini-wagner, boundary, "
+    "guided-boundary, rays, hop-skip-jump or guided-hop-skip-jump."
 )
 USUAL = "Only these of fgsm, pgd-20, pgd-100, apgd-ce, apgd-t, fab and square, with commas. The audit always runs."
-
-
-@dataclass(frozen=True)
-class ViaOptions:
-    """The options for a second model, from which an attack is transferred."""
-
-    via: Annotated[str | None, Option(help="A second model, to transfer the attack from.")] = None
-    via_weights: Annotated[Path | None, Option(help="Like --weights, for the second model.")] = None
-    via_mean: Annotated[str | None, Option(help="Like --mean, for the second model.")] = None
-    via_std: Annotated[str | None, Option(help="Like --std, for the second model.")] = None
-    via_bgr: Annotated[bool, Option("--via-bgr", help="Like --bgr, for the second model.")] = False
-
-    def __post_init__(self) -> None:
-        if self.via is None and (self.via_weights or self.via_mean or self.via_std or self.via_bgr):
-            raise InputError("--via-weights, --via-mean, --via-std and --via-bgr are for the model that --via names.")
-
-    def open(self, device: str | None, images: "uf.data.Split") -> Any:
-        """Load the model, if any. An untrained or wrongly set up one is refused, as any target would look robust."""
-        from unfooled.evaluation.setup_faults import setup_faults
-        from unfooled.models.digests import model_digest
-
-        if (name := self.via) is None:
-            return None
-        net = ModelOptions(self.via_weights, self.via_mean, self.via_std, self.via_bgr, device).open(name)
-        has_weights = self.via_weights or hasattr(net, "weights_used")
-        if not has_weights and model_digest(uf.open_model(name, seed=0)) != model_digest(uf.open_model(name, seed=1)):
-            raise InputError(f"--via {name} draws its weights at random. Give its trained ones with --via-weights.")
-        if faults := setup_faults(net, images):
-            raise InputError(f"--via {name}: " + re.sub(r"--(weights|mean|std|bgr)", r"--via-\1", faults[0]))
-        return net
 
 
 def attack(

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 import unfooled as uf
 from unfooled.cli import options
-from unfooled.cli.sources import DataOptions, ModelOptions, process_group
+from unfooled.cli.sources import DataOptions, ModelOptions, ViaOptions, process_group
 from unfooled.runtime.files import claim_folder, write_atomically
 
 FAIL_UNDER = "Exit with 1 unless the robust accuracy is trusted and at least this: 0.4 or 40%."
@@ -22,6 +22,7 @@ class AuditOptions:
 
     effort: options.Effort = "standard"
     time_limit: Annotated[float | None, Option(help="Seconds after which the best figure so far is given.")] = None
+    queries: Annotated[int | None, Option(help="How often the model may be run for each image, in all.")] = None
     overwrite: options.Overwrite = False
     batch_size: options.BatchSize = None
     seed: options.Seed = 0
@@ -42,6 +43,7 @@ def audit(
     settings: AuditOptions,
     loading: ModelOptions,
     source: DataOptions,
+    second: ViaOptions,
     eps: Annotated[list[str], Option(help="The radius, such as 0.3 or 8/255. Repeat it for several.")],
     norm: options.Norm = options.DEFAULT_NORM,
     out: Annotated[Path | None, Option(help="The folder for the report and its page. A run resumes from it.")] = None,
@@ -54,7 +56,8 @@ def audit(
     """Find out how robust a network really is."""
     least = None if fail_under is None else options.accuracy("--fail-under", fail_under)
     threats = [options.threat(norm, each) for each in eps]
-    if curve and out and len(threats) == 1 and settings.time_limit is None:  # a limit is all spent on the given radius
+    limited = settings.time_limit is not None or settings.queries is not None  # all is then spent on the given radius
+    if curve and out and len(threats) == 1 and not limited:
         threats += [threats[0].scaled(factor) for factor in (0.25, 0.5)]
     group, net = process_group(), loading.open(model, rollouts)
     if out:
@@ -62,6 +65,7 @@ def audit(
     images, names = source.test_split(net, limit, out if group.is_main else None)
     model_name, data_name = map(uf.reporting.wording.short_name, (model, source.data))
     given = {**vars(settings), "model_name": model_name, "data_name": data_name, "image_names": names, "out": out}
+    given["via"] = second.open(loading.device, images)
     began, shared = time.time(), group.size > 1
     try:
         report = uf.audit(net, images.pixels, images.labels, threats, distributed=shared, progress=True, **given)

@@ -1,5 +1,6 @@
-"""The two groups of options that say which model and which images a command works on."""
+"""The groups of options that say which models and which images a command works on."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -32,7 +33,9 @@ def process_group() -> "ProcessGroup":
 class ModelOptions:
     """The options that say how to load a model, and where to run it."""
 
-    weights: Annotated[Path | None, Option(help="A .safetensors or .pt file for your own or timm's model.")] = None
+    weights: Annotated[Path | None, Option(help="A .safetensors or .pt file for a model that is not a checkpoint.")] = (
+        None
+    )
     mean: Annotated[str | None, Option(help="The mean to normalise the input by, such as 0.485,0.456,0.406.")] = None
     std: Annotated[str | None, Option(help="The standard deviation that goes with --mean.")] = None
     bgr: Annotated[bool, Option("--bgr", help="For a model that takes its colours in OpenCV's order.")] = False
@@ -56,6 +59,36 @@ class ModelOptions:
             found[0].rollouts = rollouts
         options.tell(f"Model: {name}, with {uf.reporting.wording.model_setup(net)}")
         return net.to(device)
+
+
+@dataclass(frozen=True)
+class ViaOptions:
+    """The options for a second model, from which gradients are taken."""
+
+    via: Annotated[str | None, Option(help="A second model to take gradients from, such as a twin.")] = None
+    via_weights: Annotated[Path | None, Option(help="Like --weights, for the second model.")] = None
+    via_mean: Annotated[str | None, Option(help="Like --mean, for the second model.")] = None
+    via_std: Annotated[str | None, Option(help="Like --std, for the second model.")] = None
+    via_bgr: Annotated[bool, Option("--via-bgr", help="Like --bgr, for the second model.")] = False
+
+    def __post_init__(self) -> None:
+        if self.via is None and (self.via_weights or self.via_mean or self.via_std or self.via_bgr):
+            raise InputError("--via-weights, --via-mean, --via-std and --via-bgr are for the model that --via names.")
+
+    def open(self, device: str | None, images: "uf.data.Split") -> Any:
+        """Load the model, if any. An untrained or wrongly set up one is refused, as any target would look robust."""
+        from unfooled.evaluation.setup_faults import setup_faults
+        from unfooled.models.digests import model_digest
+
+        if (name := self.via) is None:
+            return None
+        net = ModelOptions(self.via_weights, self.via_mean, self.via_std, self.via_bgr, device).open(name)
+        has_weights = self.via_weights or hasattr(net, "weights_used")
+        if not has_weights and model_digest(uf.open_model(name, seed=0)) != model_digest(uf.open_model(name, seed=1)):
+            raise InputError(f"--via {name} draws its weights at random. Give its trained ones with --via-weights.")
+        if faults := setup_faults(net, images):
+            raise InputError(f"--via {name}: " + re.sub(r"--(weights|mean|std|bgr)", r"--via-\1", faults[0]))
+        return net
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def train(
     elif sizes:
         raise InputError(f"--{next(iter(sizes)).replace('_', '-')} is for a new network, and {model} is built already.")
     else:
-        new_head = model.startswith("timm:") and not (loading.weights or source.classes)
+        new_head = model.startswith(("timm:", "hf:")) and not (loading.weights or source.classes)
         net = loading.open(model, seed=seed, classes=source.class_names() if new_head else None)
         data = source.all_splits(net, out.parent)
     if rule is not None:

@@ -1,6 +1,6 @@
 """A user's own images, from a folder, a CSV file, an `.npz` file or Parquet, made to fit a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -100,7 +100,8 @@ def _fit(
     stored = (each.images.shape(row) for each in splits for row in each.rows)
     shape, count = sizes.shape_for(stored, model, size), len(classes or found)
     if model is not None:
-        shape, count = sizes.probe(model, shape)
+        indexed = isinstance(classes, Mapping) or (not classes and all(plain(name).isdecimal() for name in found))
+        shape, count = sizes.probe(model, shape, None if indexed else count)
     names, mapping = names_and_mapping(classes, model, count)
     if model is None:
         count = len(names := names or found)
@@ -269,7 +270,8 @@ def read_files(
             model's classes.
     """
     files = folders.image_files(paths)
-    shape, count = sizes.probe(model, sizes.shape_for(map(files.shape, range(len(paths))), model, size))
+    shape = sizes.shape_for(map(files.shape, range(len(paths))), model, size)
+    shape, count = sizes.probe(model, shape, len(classes or ()))
     names, mapping = names_and_mapping(classes, model, count)
     if mapping and set(mapping) != set(map(str, range(count))):
         raise InputError("Images without labels need no mapping. List the model's classes in order.")
@@ -293,7 +295,9 @@ def relabelled(data: Data, model: nn.Module, classes: Classes | None = None) -> 
     """
     if (shape := sizes.shape_of(model) or data.shape) != data.shape:
         raise InputError(f"The network takes images of shape {shape}, but {data.name} has {data.shape}.")
-    count = sizes.count_classes(model, data.shape)
+    count = sizes.count_classes(
+        model, data.shape, None if isinstance(classes, Mapping) else len(classes or data.classes)
+    )
     names, mapping = names_and_mapping(classes, model, count)
     matching = Matching.of(model, count, names)
     if not (matching.names or mapping) and count == len(data.classes):

@@ -9,6 +9,7 @@ from torch import nn
 from unfooled.data.pictures import Framing, Shape
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.models.base import LARGEST_SIDE
+from unfooled.runtime.adapting import LABEL_COLUMNS
 from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.prediction import predict
 
@@ -63,20 +64,23 @@ def shape_for(stored: Iterable[Shape], model: nn.Module | None, size: Size) -> S
     return max(shape[0] for shape in shapes), *(sides or found[0])
 
 
-def count_classes(model: nn.Module, shape: Shape) -> int:
+def count_classes(model: nn.Module, shape: Shape, usual: int | None = None) -> int:
+    """The model's classes. One that gives labels does not say how many it has, and is taken to have the `usual`."""
     with model_may_fail() as failures:
-        return predict(model, torch.zeros(2, *shape), seed=0).shape[1]
+        scores = predict(model, torch.zeros(2, *shape), seed=0)
+        gives_labels = scores.shape[1] == LABEL_COLUMNS and scores.count_nonzero() == 2
+        return usual if gives_labels and usual and usual > 1 else scores.shape[1]
     if isinstance(error := failures[0], InputError) or not isinstance(error, SIZE_ERRORS):
         raise error
     raise InputError(f"The model failed on images of shape {shape}: {error}") from error
 
 
-def probe(model: nn.Module, shape: Shape) -> tuple[Shape, int]:
+def probe(model: nn.Module, shape: Shape, usual: int | None = None) -> tuple[Shape, int]:
     """The shape, with the channels that the model takes, and its number of classes."""
     failure = None
     for channels in shape[:1] if shape_of(model) else dict.fromkeys((shape[0], 3, 1)):
         try:
-            return (channels, *shape[1:]), count_classes(model, (channels, *shape[1:]))
+            return (channels, *shape[1:]), count_classes(model, (channels, *shape[1:]), usual)
         except InputError as error:
             failure = failure or error
     raise InputError(f"{failure} If the model takes another size, give it with --size.")

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from unfooled import __version__
 from unfooled.attacks import APGD, APGDT, FAB, FGSM, PGD, Attack, Square
 from unfooled.errors import InputError, choose, require_count
 from unfooled.evaluation import statistics
 from unfooled.evaluation.auditing import audit
+from unfooled.runtime.adapting import Model
 from unfooled.runtime.inputs import gathered
 from unfooled.runtime.prediction import predict
 from unfooled.runtime.records import Versioned
@@ -92,13 +93,13 @@ class Evaluation(Versioned):
 
 
 def evaluate(
-    model: nn.Module,
+    model: Model,
     images: Any,
     labels: Any = None,
     threat: Threat | None = None,
     *,
     attacks: Sequence[str] | Mapping[str, Attack] | None = None,
-    via: nn.Module | None = None,
+    via: Model | None = None,
     seeds: int = 3,
     seed: int = 0,
     effort: str = "standard",
@@ -110,7 +111,7 @@ def evaluate(
     """Measure robust accuracy under the attacks that papers report, under the audit, and in the worst case of them all.
 
     Args:
-        model: A module from images in [0, 1] to class scores. It is left as it was.
+        model: A module or a function, in any form that the audit takes. It is left as it was.
         images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
         labels: A class index, or a one-hot row, for each image.
         threat: What the attacks may change. It needs one radius.
@@ -189,7 +190,7 @@ def _row(name: str, rights: Sequence[Tensor], **more: Any) -> EvaluationRow:
 class _WorstCase:
     """Keeps each image's worst case. On a random model, one set of draws chooses it and another scores it."""
 
-    def __init__(self, model: nn.Module, labels: Tensor, batch_size: int | None) -> None:
+    def __init__(self, model: Model, labels: Tensor, batch_size: int | None) -> None:
         self.model, self.labels, self.batch_size, self.draws = model, labels.cpu(), batch_size, 1
         self.right, self._chosen_by, self._seeds = torch.ones(len(labels)), torch.full((len(labels),), 2.0), count()
 

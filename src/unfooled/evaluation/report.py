@@ -94,6 +94,18 @@ class Point(BaseModel):
     interval: tuple[float, float]
 
 
+class QueryPoint(BaseModel):
+    """One point of the curve of accuracy against the queries that black-box attacks have made.
+
+    Attributes:
+        queries: How often the model had been run for each image, on average.
+        accuracy: The accuracy on the strongest examples found by then.
+    """
+
+    queries: float
+    accuracy: float
+
+
 class Report(Versioned):
     """What an audit found.
 
@@ -107,6 +119,7 @@ class Report(Versioned):
         norm: The threat's name, such as "linf".
         radius: Its largest radius.
         curve: The accuracy at 0 and at each radius, in rising order.
+        query_curve: The accuracy as the queries grew, if the audit had to attack without gradients.
         stages: What each attack spent and broke.
         model_name: What the report calls the model.
         data_name: What it calls the data.
@@ -140,6 +153,7 @@ class Report(Versioned):
     norm: str
     radius: float
     curve: list[Point] = Field(min_length=2)
+    query_curve: list[QueryPoint] = Field(default=[], repr=False)
     stages: list[StageRecord]
     model_name: str
     data_name: str | None = None

@@ -16,10 +16,13 @@ from unfooled.evaluation.shard import ShardAudit, ShardResult, ShardStats, Verdi
 from unfooled.evaluation.stages import stages_for
 from unfooled.evaluation.store import Store
 from unfooled.evaluation.subject import Subject
+from unfooled.evaluation.substitute import Substitute
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.progress import bar
+from unfooled.runtime.runner import Passes
 from unfooled.runtime.seeding import derive_seed, seeded
 from unfooled.runtime.storage import DiskTensor, Pixels
+from unfooled.runtime.view import View
 
 
 class AuditRunner:
@@ -30,6 +33,7 @@ class AuditRunner:
 
     plan: Plan
     draws: int
+    shared_queries: int  # that were made before the first shard
     verdicts: Verdicts
 
     def __init__(self, subject: Subject, settings: AuditSettings, group: ProcessGroup, store: Store | None) -> None:
@@ -62,12 +66,23 @@ class AuditRunner:
         subject, schedule = self.subject, self.settings.schedule
         self.plan = plan = self.group.on_main(partial(self._get_plan, random))
         real, fast = subject.described_by(plan.model)
+        meter, substitute = subject.meter, self._substitute(real) if plan.black_box else None
+        asked = meter.count if meter else 0
         before, images = real.runner.passes, subject.read(torch.tensor(plan.images))[0]
         builder = ViewBuilder(subject, plan.model, images, self.settings.threats[0], schedule.draws)
         views = {each: builder.for_attacks(each) for each in (*plan.views, *plan.spares)}
         passes = self._first_passes + plan.passes + (real.runner.passes - before)
         record = StageRecord(name="diagnosis", passes=passes.total, breaks=0)
         self.done, self.stats = 0, [ShardStats(stages=[record], passes=passes)]
+        if substitute:
+            record = StageRecord(name="queries to train a substitute", passes=substitute.queries, breaks=0)
+            self.stats.append(ShardStats(stages=[record], passes=Passes(forward=substitute.queries)))
+        self.shared_queries = (plan.queries if meter else passes.forward) + (substitute.queries if substitute else 0)
+        left = (
+            meter.most - (meter.count - asked)
+            if meter
+            else max(schedule.queries * len(subject), 2 * self.shared_queries)
+        )
         return ShardAudit(
             real=real,
             fast=fast,
@@ -77,7 +92,23 @@ class AuditRunner:
             stages=stages_for(plan, self.settings.extra_stages, sampled_share(len(subject), schedule.resolution)),
             threats=self.settings.threats,
             interruptible=self.store is not None and self.group.size == 1,
+            substitute=substitute.view(subject, images) if substitute else None,
+            meter=meter,
+            queries=(left - self.shared_queries) / len(subject),
         )
+
+    def _substitute(self, real: View) -> Substitute:
+        """The main process trains it once, for all the shards."""
+
+        def get() -> Substitute:
+            if self.store and (stored := self.store.load_substitute()):
+                return stored
+            trained = Substitute.trained(self.subject, real, self.settings)
+            if self.store and time.monotonic() < self.settings.deadline:
+                self.store.save_substitute(trained)
+            return trained
+
+        return self.group.on_main(get)
 
     def _attempt(self, update: Callable[..., None], *, random: bool) -> bool:
         """Go through all the shards. Return False as soon as one shows the model to be random after all."""

@@ -30,8 +30,9 @@ class SelfCheck(Stage):
         self.share = share
 
     def run(self, state: AuditState) -> None:
-        if state.schedulers:
-            state.self_check = _Sampling(state).run(self.share)
+        if state.schedulers and not state.job.expired:
+            result = _Sampling(state).run(self.share)
+            state.self_check = None if state.job.expired else result
 
 
 class _Sampling:

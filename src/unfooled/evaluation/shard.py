@@ -17,10 +17,13 @@ from unfooled.evaluation.sampling import SelfCheckResult
 from unfooled.evaluation.schedule import Schedule
 from unfooled.evaluation.stage_log import StageLog
 from unfooled.evaluation.state import AuditState, Stage
+from unfooled.runtime.metering import Meter
 from unfooled.runtime.runner import Passes
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
 from unfooled.threats.geometry import where
+
+RESERVE = 10  # queries for each image and draw, for the step under way when a budget runs out, and for the scoring
 
 
 class ShardStats(BaseModel):
@@ -29,7 +32,9 @@ class ShardStats(BaseModel):
     stages: list[StageRecord] = []
     self_check: SelfCheckResult | None = None
     passes: Passes = Passes()
+    progress: list[tuple[float, float]] = []  # of black-box attacks: queries for each image, and the images broken
     complete: bool = True
+    out_of_queries: bool = False
     interrupted: bool = False
     turned_out_random: bool = False  # the examples scored differently the second time
     batch_size: int | None = None  # if the device ran out of memory
@@ -55,6 +60,7 @@ class ShardResult:
 class ShardAudit:
     """`threats` go from the largest radius to the smallest. `fast` is the optimised copy of `real`.
 
+    Black-box attacks may make so many `queries` for each image, and if a `meter` counts, so may the whole shard.
     If `interruptible`, Ctrl-C ends the attacks as a time limit would, and what they have found is still scored.
     """
 
@@ -66,6 +72,9 @@ class ShardAudit:
     stages: Sequence[Stage]
     threats: Sequence[Threat]
     interruptible: bool
+    substitute: View | None
+    meter: Meter | None
+    queries: float
 
     @property
     def draws(self) -> int:
@@ -74,13 +83,21 @@ class ShardAudit:
 
     def run(self, images: Tensor, labels: Tensor, generator: torch.Generator, deadline: float) -> ShardResult:
         runner = self.real.runner
-        stats, before = ShardStats(), runner.passes
+        stats, before, meter = ShardStats(), runner.passes, self.meter
+        end = meter.count + self.queries * len(images) if meter else 0
 
         def start(index: Tensor | slice, threat: Threat) -> AuditState:
             judge = Judge(self.real, images[index], labels[index], threat, draws=max(self.draws // 2, 1))
             judge.offer_clean(judge.indices)
             job = Job(judge, replace(self.fast, exact=not self.plan.model.random), generator, deadline=deadline)
-            return AuditState(job, judge.cost.clone(), self.plan, self.views, self.schedule, StageLog(judge))
+            if meter:  # the radii that are left share the queries that are
+                share = (end - meter.count) / (len(self.threats) - self.threats.index(threat))
+                job.count_queries = lambda: meter.count
+                job.last_query = int(meter.count + share) - RESERVE * self.draws * len(judge.images)
+            log = StageLog(judge)
+            return AuditState(
+                job, judge.cost.clone(), self.plan, self.views, self.schedule, log, self.queries, self.substitute
+            )
 
         state = start(slice(None), self.threats[0])
         judge = state.judge
@@ -89,6 +106,7 @@ class ShardAudit:
             fooled, _, clean_predictions = judge.verdict(images, labels, self.draws)
             clean = 1 - fooled
         self._attack(state, stats)
+        stats.progress = [((passes - before.forward) / len(images), broken) for passes, broken in state.progress]
         robust, examples = [1 - judge.fooled], judge.examples
         for threat in self.threats[1:]:
             # An image that is robust at a larger radius is so at this one. The others start from their last example.
@@ -110,7 +128,8 @@ class ShardAudit:
                 if not state.job.expired:
                     with state.log.record(stage.name):
                         stage.run(state)
-                stats.complete &= not state.job.expired
+                stats.complete &= not state.job.out_of_time
+                stats.out_of_queries |= state.job.queries_left <= 0 and not self.plan.black_box
         except KeyboardInterrupt:
             if not self.interruptible:
                 raise

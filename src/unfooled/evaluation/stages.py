@@ -1,19 +1,15 @@
 """The stages of an audit, in their order. docs/algorithm.md describes them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from unfooled.attacks.boundary import search_by_decisions
 from unfooled.attacks.square import search_by_scores
+from unfooled.evaluation.black_box import BlackBoxAttacks, LateBlackBoxAttacks
 from unfooled.evaluation.diagnostics.plan import Plan
-from unfooled.evaluation.scheduler import Scheduler
 from unfooled.evaluation.self_check import SelfCheck
 from unfooled.evaluation.state import AuditState, Stage
-from unfooled.gradients.substitute import SMALLEST_SIDE, train_substitute
 
 REFINED, REFINING_QUERIES = 12, 250  # images at a time, and queries for each
 NEARLY = 0.03  # the share of its clean margin that an image has left, if it is to be refined without gradients
-MOST_SUBSTITUTE_STEPS = 2000
 
 
 def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
@@ -34,36 +30,6 @@ class GradientAttacks(Stage):
         for number, scheduler in enumerate(state.schedulers):
             if len(state.judge.survivors) and not state.job.expired:
                 scheduler.run(backup=number > 0 and state.plan.model.random)
-
-
-class BlackBoxAttacks(Stage):
-    """Transfer from a substitute model, and then a search by the model's scores or its decisions."""
-
-    name = "black-box attacks"
-
-    def run(self, state: AuditState) -> None:
-        job, judge, log, queries = state.job, state.judge, state.log, state.schedule.queries
-        if not len(judge.survivors) or job.expired:
-            return
-        if min(judge.images.shape[2:]) >= SMALLEST_SIDE:
-            with log.record("queries to train a substitute"):
-                task = judge.images, judge.classes, judge.threat, min(queries, MOST_SUBSTITUTE_STEPS)
-                substitute = train_substitute(job.view, *task, job.generator, job.deadline)
-            Scheduler(replace(job, view=substitute, slack=None), state.schedule, log, " on a substitute").run()
-        if state.plan.model.gives != "decisions":
-            with log.record("search by scores"):
-                search_by_scores(job, judge.survivors, queries)
-        elif judge.draws == 1:
-            with log.record("search by decisions"):
-                search_by_decisions(job, judge.survivors, queries)
-
-
-class LateBlackBoxAttacks(BlackBoxAttacks):
-    """The same, if it was the self-check that showed the gradients to mislead."""
-
-    def run(self, state: AuditState) -> None:
-        if state.self_check and state.self_check.gradients_mislead:
-            super().run(state)
 
 
 class BlackBoxRefinement(Stage):

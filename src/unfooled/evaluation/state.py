@@ -29,6 +29,9 @@ class AuditState:
         views: The view for each of the plan's surrogates.
         schedule: How much to spend.
         log: The passes and successes of the stages so far.
+        queries: How many the black-box attacks may make for each image, on average.
+        substitute: A network that was trained on the model's answers, if the plan calls for black-box attacks.
+        progress: The forward passes so far and the number of broken images, after each part of those attacks.
         schedulers: The gradient attacks' progress through each view, for later stages to go on from.
         self_check: The self-check's outcome, once it has run.
     """
@@ -39,6 +42,9 @@ class AuditState:
     views: Mapping[Surrogate, View]
     schedule: Schedule
     log: StageLog
+    queries: float
+    substitute: View | None = None
+    progress: list[tuple[int, float]] = field(default_factory=list)
     schedulers: list[Scheduler] = field(default_factory=list)
     self_check: SelfCheckResult | None = None
 

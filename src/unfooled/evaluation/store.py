@@ -21,11 +21,12 @@ from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.plan import Plan
 from unfooled.evaluation.report import RECORD, RUN, Report
 from unfooled.evaluation.shard import ShardResult, ShardStats, Verdicts
+from unfooled.evaluation.substitute import Substitute
 from unfooled.runtime.files import write_atomically
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.records import Versioned, digest
 
-VERSION, PLAN = "version of unfooled", "plan.json"
+VERSION, PLAN, SUBSTITUTE = "version of unfooled", "plan.json", "substitute.safetensors"
 V = TypeVar("V", bound=Versioned)
 
 
@@ -147,15 +148,32 @@ class Store:
         return self.group.on_main(partial(self._load_shard, f"{number:05}.safetensors"))
 
     def _load_shard(self, name: str) -> ShardResult | None:
+        if not (stored := self._read(name)):
+            return None
+        tensors, stats = stored
+        examples = tensors.pop("examples")
+        return ShardResult(Verdicts(**tensors), examples, ShardStats.model_validate_json(stats))
+
+    def _read(self, name: str) -> tuple[dict[str, Tensor], str] | None:
+        """The tensors and the text that `_write` stored, unless they are missing or damaged."""
         try:
             with safetensors.safe_open(self.progress / name, "pt") as file:
                 stored, tensors = file.metadata() or {}, {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         except (FileNotFoundError, safetensors.SafetensorError):
             return None
-        if stored.get("checksum") != self._checksum(name, tensors, stored.get("stats", "")):
-            return None
-        examples = tensors.pop("examples")
-        return ShardResult(Verdicts(**tensors), examples, ShardStats.model_validate_json(stored["stats"]))
+        text = stored.get("text", "")
+        return (tensors, text) if stored.get("checksum") == self._checksum(name, tensors, text) else None
+
+    def _write(self, name: str, tensors: dict[str, Tensor], text: str) -> None:
+        stored = {"text": text, "checksum": self._checksum(name, tensors, text)}
+        write_atomically(self.progress / name, safetensors.torch.save(tensors, stored))
+
+    def load_substitute(self) -> Substitute | None:
+        """For the main process alone."""
+        return Substitute(stored[0], int(stored[1])) if (stored := self._read(SUBSTITUTE)) else None
+
+    def save_substitute(self, substitute: Substitute) -> None:
+        self._write(SUBSTITUTE, substitute.weights, str(substitute.queries))
 
     def save_shard(self, number: int, result: ShardResult) -> None:
         if not self.group.is_main:
@@ -163,10 +181,8 @@ class Store:
         if result.stats.batch_size not in (None, self.run.batch_size):
             self.run.batch_size = result.stats.batch_size
             self._store(self.run)
-        name, stats = f"{number:05}.safetensors", result.stats.model_dump_json()
         tensors = {**result.verdicts._asdict(), "examples": result.examples}
-        stored = {"stats": stats, "checksum": self._checksum(name, tensors, stats)}
-        write_atomically(self.progress / name, safetensors.torch.save(tensors, stored))
+        self._write(f"{number:05}.safetensors", tensors, result.stats.model_dump_json())
 
     def finish(self, report: Report) -> None:
         """Save `report`, which from then on reads its images from the folder."""

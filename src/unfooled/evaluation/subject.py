@@ -13,7 +13,7 @@ from unfooled.data.splits import spaced
 from unfooled.errors import InputError
 from unfooled.evaluation.diagnostics import probes
 from unfooled.gradients.tracing import StandIns, learn_stand_ins
-from unfooled.runtime.adapting import Adapted
+from unfooled.runtime.adapting import Adapted, Reading
 from unfooled.runtime.devices import first_weight, place, without_tf32
 from unfooled.runtime.inputs import require_classes
 from unfooled.runtime.metering import Meter
@@ -50,25 +50,24 @@ class Subject:
         self.model, self.images, self.labels, self.sample = model, images, labels, place(images[:1], model)
         self.real, self.device = View.of(model, self.sample, batch_size), self.sample.device
         with seeded(0, self.device):
-            classes = self.real.scores(place(images[:2], model)).shape[1]
+            self.classes = self.real.scores(place(images[:2], model)).shape[1]
             self.fast = optimized(self.real, self.sample, resize=batch_size is None)
-            self.via = None if via is None else self._view_of(via, classes)
-        require_classes(labels, classes)
+            self.via = None if via is None else self._view_of(via)
+        require_classes(labels, self.classes)
         memory = torch.cuda.get_device_properties(self.device).total_memory if self.sample.is_cuda else 0
         thousands = max(1, round(memory / MEMORY_PER_THOUSAND))
         self.shard_size = thousands * min(2 * shard_size(self.sample), 1000)  # whatever the number of processes
 
-    def _view_of(self, via: nn.Module, classes: int) -> View:
+    def _view_of(self, via: nn.Module) -> View:
         if (weight := first_weight(via)) is not None and weight.device != self.device:
             raise InputError(f"via is on {weight.device}, and the audit runs on {self.device}. Move it there.")
         view = View(via, ModelInfo.of(via, self.device), self.real.runner, exact=False)
         count = view.scores(self.sample).shape[1]
-        if count < classes and (
-            labels := next((m for m in self.model.modules() if isinstance(m, Adapted) and m.columns), None)
-        ):
-            labels.columns = classes = count  # a model that gives labels does not say how many classes it has
-        if count != classes:
-            raise InputError(f"via gives scores for {count} classes, but the model has {classes}.")
+        for module in self.model.modules():
+            if isinstance(module, Adapted) and module.reading is Reading.LABELS:  # it does not know its classes
+                module.columns = self.classes = count
+        if count != self.classes:
+            raise InputError(f"via gives scores for {count} classes, but the model has {self.classes}.")
         return optimized(view, self.sample, resize=False)
 
     def stand_ins(self, images: Tensor) -> StandIns:

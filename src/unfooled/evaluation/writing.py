@@ -11,7 +11,7 @@ from unfooled.errors import InputError
 from unfooled.evaluation import statistics
 from unfooled.evaluation.diagnostics.checks import check
 from unfooled.evaluation.diagnostics.findings import findings_from
-from unfooled.evaluation.report import Check, Point, Report
+from unfooled.evaluation.report import Check, Point, QueryPoint, Report
 from unfooled.evaluation.runner import AuditRunner
 from unfooled.evaluation.sampling import self_check_outcome
 from unfooled.evaluation.shard import Verdicts
@@ -19,6 +19,8 @@ from unfooled.evaluation.stage_log import merged
 from unfooled.evaluation.store import VERSION
 from unfooled.runtime.runner import Passes
 from unfooled.runtime.storage import selected
+
+CURVE_POINTS = 30
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class ReportWriter:
             norm=threat.norm,
             radius=threat.eps,
             curve=[_point(0, found.clean), *reversed(points)],
+            query_curve=_query_curve(runner, found),
             stages=merged(each.stages for each in runner.stats),
             **self.names(runner.done),
             version=self.identity[VERSION],
@@ -88,6 +91,25 @@ def _point(radius: float, right: Tensor) -> Point:
     return Point(radius=radius, accuracy=statistics.accuracy(right), interval=statistics.interval(right))
 
 
+def _query_curve(runner: AuditRunner, found: Verdicts) -> list[QueryPoint]:
+    """The shards' progress, as if they had run side by side. It has at most `CURVE_POINTS` between its ends."""
+    count = runner.done
+    if not runner.plan.black_box or runner.draws > 1:
+        return []
+    shared, total = runner.shared_queries / count, sum(each.passes.forward for each in runner.stats) / count
+    mistakes = (1 - found.clean).split(runner.subject.shard_size)
+    logs = [each.progress for each in runner.stats[-len(mistakes) :]]
+    marks = sorted({queries for log in logs for queries, _ in log if shared + queries < total})
+    points = [QueryPoint(queries=0, accuracy=statistics.accuracy(found.clean))]
+    for mark in marks[:: len(marks) // CURVE_POINTS + 1]:
+        reached = (
+            max((broken for queries, broken in log if queries <= mark), default=float(wrong.sum()))
+            for log, wrong in zip(logs, mistakes, strict=True)
+        )
+        points.append(QueryPoint(queries=shared + mark, accuracy=1 - sum(reached) / count))
+    return [*points, QueryPoint(queries=total, accuracy=statistics.accuracy(found.robust[:, 0]))]
+
+
 def _last_checks(runner: AuditRunner, found: Verdicts, complete: bool, interrupted: bool) -> list[Check]:
     missing, settings = int(((found.predictions < 0) | (found.clean_predictions < 0)).sum()), runner.settings
     checks = [check("finite-scores", not missing, missing, count=runner.done)]
@@ -95,5 +117,8 @@ def _last_checks(runner: AuditRunner, found: Verdicts, complete: bool, interrupt
         return [*checks, check("uninterrupted", False, runner.done, count=len(runner.subject))]
     if settings.time_limit is not None:
         checks.append(check("within-time-limit", complete, settings.time_limit))
+    if settings.queries is not None and not runner.plan.black_box:
+        complete &= (enough := not any(each.out_of_queries for each in runner.stats))
+        checks.append(check("within-query-budget", enough, settings.queries))
     results = [each.self_check for each in runner.stats if each.self_check and complete]
     return checks + self_check_outcome(results, runner.done, most_effort=settings.schedule.before is not None)

@@ -17,6 +17,7 @@ from unfooled.io.weights import adapted, read_pickled, require_fit, state_in
 from unfooled.models.catalogue import outline
 from unfooled.runtime.failures import is_out_of_memory
 from unfooled.runtime.files import PathLike, write_atomically
+from unfooled.runtime.modes import to_eval
 from unfooled.runtime.prediction import class_names_of
 from unfooled.runtime.records import Versioned
 
@@ -107,7 +108,7 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     for wrapping in header.wrappers:
         layers.append((wrapping, tensors))
         tensors = {name.removeprefix("net."): tensor for name, tensor in tensors.items() if name.startswith("net.")}
-    net = _filled(_unwrapped(model)[1] if model is not None and layers else model, header, tensors, path).eval()
+    net = to_eval(_filled(_unwrapped(model)[1] if model is not None and layers else model, header, tensors, path))
     net.weights_used = f"{path} ({header.state_key})" if header.state_key else str(path)  # type: ignore[assignment]
     if header.class_names is not None:
         net.class_names = tuple(header.class_names)  # type: ignore[assignment]
@@ -118,7 +119,7 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
             if is_out_of_memory(error):
                 raise
             raise InputError(f"{path} describes a {wrapping.name} that can't be built: {error}") from error
-    return net.eval()
+    return to_eval(net)
 
 
 def _filled(model: nn.Module | None, header: Header, tensors: dict[str, Tensor], path: PathLike) -> nn.Module:

@@ -1,6 +1,6 @@
 """A Hugging Face image classifier, with its own image processor. No code that comes with a model is ever run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,20 +18,26 @@ def is_pretrained_folder(path: Path) -> bool:
     return (path / "config.json").is_file()
 
 
-def open_hugging_face(name: str) -> tuple[nn.Module, dict[str, Any]]:
-    """The network from a name on the Hub or a `save_pretrained` folder, and the arguments of `Prepared` for it."""
+def open_hugging_face(name: str, classes: Sequence[str] | None) -> tuple[nn.Module, dict[str, Any]]:
+    """The network from a name on the Hub or a `save_pretrained` folder, and the arguments of `Prepared` for it.
+
+    With `classes`, it gets a head for those, which is new unless they are as many as its own.
+    """
     try:
         import transformers
     except ImportError as error:
         raise InputError(f'{name} needs transformers: pip install "unfooled[hf]" ({error})') from error
-    safely = {"trust_remote_code": False}
+    safely, head = {"trust_remote_code": False}, dict[str, Any]()
+    if classes:
+        head = {"id2label": dict(enumerate(classes)), "label2id": {each: n for n, each in enumerate(classes)}}
+        head["ignore_mismatched_sizes"] = True
     with model_may_fail() as failures, _quiet(transformers.logging):
         net, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            name, output_loading_info=True, weights_only=True, dtype=torch.float32, **safely
+            name, output_loading_info=True, weights_only=True, dtype=torch.float32, **head, **safely
         )
     if failures:
         raise InputError(f"transformers could not open {name} as an image classifier: {failures[0]}") from failures[0]
-    if missing := sorted(loading["missing_keys"]):
+    if not classes and (missing := sorted(loading["missing_keys"])):
         raise InputError(
             f"{name} has no trained weights for {', '.join(missing[:4])}, so it is no finished classifier."
         )

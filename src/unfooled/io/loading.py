@@ -16,9 +16,10 @@ from torch import nn
 from unfooled.errors import InputError
 from unfooled.io.checkpoints import load, read
 from unfooled.io.hugging_face import is_pretrained_folder, open_hugging_face
-from unfooled.io.onnx_models import open_onnx
+from unfooled.io.onnx_models import OnnxModel, open_onnx
 from unfooled.io.programs import PREFIXES, open_program, prefix_for
 from unfooled.models import Architecture, Prepared, Wrapper
+from unfooled.models.digests import model_digest
 from unfooled.runtime.failures import is_out_of_memory, model_may_fail
 from unfooled.runtime.files import PathLike
 from unfooled.runtime.functions import Called
@@ -48,11 +49,11 @@ def open_model(
         name: The path of a checkpoint, of an `.onnx` file or of a `save_pretrained` folder; "hf:NAME" or "timm:NAME";
             or a program, which is run: "pt2:FILE", "torchscript:FILE", "file.py:function" or
             "package.module:function". That function is called without arguments, and returns the model.
-        weights: A file of weights to load into a model from a function, from timm or from Hugging Face.
+        weights: A file of weights to load into a model that is not a checkpoint.
         mean: For a model that expects normalised input, the mean on the scale 0 to 1: one value, or one per channel.
         std: The standard deviation, in the same form.
         bgr: Whether the model takes its colours in OpenCV's order.
-        classes: For a model from timm, class names for which it gets a new, untrained head.
+        classes: For a model from timm or Hugging Face, class names for which it gets a new, untrained head.
         seed: Fixes any weights that are drawn at random while the model is built.
 
     Returns:
@@ -79,7 +80,10 @@ def open_model(
     with seeded(derive_seed("weights", seed), torch.device("cpu")):
         net, preparation = _network(str(name), weights, classes)
     if weights is not None:
+        fixed = model_digest(to_eval(net)) if isinstance(inner := net, OnnxModel) else None
         net = load(weights, model=net)
+        if fixed and fixed != model_digest(inner):
+            raise InputError(f"{name} has its own weights, and {weights} has others.")
     if any(isinstance(module, Prepared | Architecture) for module in net.modules()):
         if given and not any(given.items() <= m.settings.items() for m in net.modules() if isinstance(m, Prepared)):
             raise InputError(f"{weights or name} brings its own normalisation. Leave out --mean, --std and --bgr.")
@@ -99,11 +103,9 @@ def _network(name: str, weights: PathLike | None, classes: Sequence[str] | None)
     """The network behind any name but a checkpoint's, and the arguments of `Prepared` that come with it."""
     (prefix, _, rest), (source, colon, function), path = name.partition(":"), name.rpartition(":"), Path(name)
     if path.is_file() or (prefix in PREFIXES and colon):
-        if weights is not None:
-            raise InputError(f"{name} has its own weights, so --weights does not apply.")
         return open_onnx(path) if path.is_file() else open_program(prefix, Path(rest).expanduser())
     if is_pretrained_folder(path) or (prefix == "hf" and colon):
-        return open_hugging_face(name if path.is_dir() else rest)
+        return open_hugging_face(name if path.is_dir() else rest, classes)
     if prefix == "timm" and colon:
         return _from_timm(rest, weights, classes)
     if colon and function.replace(".", "_").isidentifier():

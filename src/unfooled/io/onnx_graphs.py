@@ -32,14 +32,14 @@ def _constants(graph: Any) -> dict[str, np.ndarray]:
 
 
 def takes_bytes(graph: Any) -> bool:
-    """Whether the graph's first arithmetic on its input is for 0..255: it divides by over 50, or subtracts that much."""
+    """Whether the graph's first arithmetic on its input is for 0..255: it divides by or subtracts over 50."""
     constants = _constants(graph)
     images = {each.name for each in graph.input} - constants.keys()
     for node in graph.node:
         if images.isdisjoint(node.input) or node.op_type == "Shape":
             continue
         if node.op_type in MOVING | QUANTISING:
-            images.update(node.output)
+            images.add(node.output[0])
             continue
         given = [np.abs(constants[name].astype(float)) for name in node.input if name in constants]
         if len(given) != 1 or given[0].size > 4:
@@ -136,7 +136,7 @@ class _Rewriter:
             self._limit(given[0], given[1], given[2], output)
         elif kind in QUANTISING:  # a dynamic range holds all the values, so a scale of 1 serves
             self._emit("Identity", given[:1], output)
-            self.constants |= {name: np.float32(value) for name, value in zip(node.output[1:], (1, 0), strict=False)}  # type: ignore[misc]
+            self.constants |= {name: np.float32(value) for name, value in zip(node.output[1:], (1, 0), strict=False)}
         elif kind in ("ConvInteger", "MatMulInteger"):
             weight = self._real(given[1], 1, given[3], 0 if kind == "ConvInteger" else -1)
             self._emit(kind.removesuffix("Integer"), [given[0], weight], output, node.attribute)
@@ -145,7 +145,9 @@ class _Rewriter:
         elif kind in QUANTISED:
             self._add_quantised(node, given, 0 if kind == "QLinearConv" or settings.get("transB") else -1)
         else:
-            for attribute in node.attribute:
+            for attribute in list(node.attribute):
+                if attribute.name == "training_mode" and not attribute.i:  # the default, which onnx2pytorch refuses
+                    node.attribute.remove(attribute)
                 if kind == "Cast" and attribute.name == "to" and attribute.i in HALVES:
                     attribute.i = FLOAT
             self.nodes.append(node)

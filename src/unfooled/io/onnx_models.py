@@ -103,7 +103,7 @@ class OnnxModel(nn.Module):
         dtype = torch.float64 if self.input_type == "float64" else torch.float32
         graph = ConvertModel(onnx_graphs.in_floats(stored)).eval().requires_grad_(False)
         sides = [side or usual for side, usual in zip(self.sides, (3, PROBED_SIDE, PROBED_SIDE), strict=True)]
-        x = _smooth_noise(sides) * (255 if self.input_type == "uint8" or onnx_graphs.takes_bytes(stored.graph) else 1)
+        x = probe_images(sides) * (255 if self.input_type == "uint8" or onnx_graphs.takes_bytes(stored.graph) else 1)
         twin = batched(_Converted(graph, self.channels_last, dtype).eval(), x, self.batch)
         with torch.no_grad():
             found, wanted = twin(x.clone()).float(), self._answers(x).float()
@@ -149,7 +149,7 @@ def _digest(stored: Any) -> bytes:
     return digest.digest()
 
 
-def _smooth_noise(shape: list[int]) -> Tensor:
+def probe_images(shape: list[int]) -> Tensor:
     """Four images with coarse and fine patterns, the same every time."""
     generator = torch.Generator().manual_seed(0)
     coarse = torch.rand(4, shape[0], 4, 4, generator=generator)

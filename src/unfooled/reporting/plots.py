@@ -73,6 +73,16 @@ def examples_against_passes(report: Report) -> bytes:
 
 
 @rc_context(STYLE)
+def accuracy_against_queries(report: Report) -> bytes:
+    """Plot how the accuracy fell as an audit's black-box attacks made more queries."""
+    axes = new_axes("Queries for each image", "Accuracy")
+    queries, accuracies = zip(*((point.queries, point.accuracy) for point in report.query_curve), strict=True)
+    axes.step(queries, accuracies, "o-", where="post", color=COLOURS[0], markersize=3)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return _as_svg(axes.figure)
+
+
+@rc_context(STYLE)
 def failures_against_distance(distance: Tensor, success: Tensor, threat: Threat) -> bytes:
     """Plot the share of images for which an attack found no example within each distance."""
     axes = new_axes(f"Size of the change ({threat.symbol} distance)", "Images not yet fooled")

@@ -13,6 +13,7 @@ from unfooled.data.names import printable
 from unfooled.defenses.search import Trial
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.diagnostics.probes import are_probabilities
+from unfooled.evaluation.report import QueryPoint
 from unfooled.models import Prepared
 from unfooled.threats import Threat
 from unfooled.training import Epoch
@@ -122,6 +123,12 @@ def too_few(report: Report) -> str:
     )
 
 
+def _some(points: Sequence[QueryPoint]) -> list[QueryPoint]:
+    """The last point, and the last before a half and before a quarter of its queries."""
+    chosen = ([p for p in points if p.queries <= share * points[-1].queries][-1:] for share in (0.25, 0.5, 1))
+    return list({p.queries: p for each in chosen for p in each}.values())
+
+
 def audit_rows(report: Report) -> Rows:
     """List an audit's main figures, each with its name."""
     draws = f", {report.draws} draws each" if report.draws > 1 else ""
@@ -134,6 +141,7 @@ def audit_rows(report: Report) -> Rows:
         ("Robust accuracy", percent(report.robust_accuracy)),
         ("95% interval", span(report.interval)),
         *((f"  at radius {report.threat.spell(p.radius)}", percent(p.accuracy)) for p in report.curve[1:-1]),
+        *((f"  after {p.queries:,.0f} queries", percent(p.accuracy)) for p in _some(report.query_curve[1:])),
         ("Trusted", "yes" if report.trusted else "no: see the findings"),
         *([("Checks passed", f"{passed} of {len(report.checks)}")] if report.checks else []),
         ("Effort", f"{report.effort}, seed {report.seed}"),

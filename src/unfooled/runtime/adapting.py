@@ -183,8 +183,8 @@ def _reading(net: nn.Module, x: Tensor, batch_size: int | None) -> tuple[Reading
     if values.dtype == torch.bool:
         return Reading.LABELS, 2
     whole = bool(((values == values.long()) & (values >= 0)).all())
-    if not values.is_floating_point() or (whole and 1 < values.max()):
-        named = len(next((m.class_names for m in net.modules() if isinstance(m, Called)), None) or ())
+    if not values.is_floating_point() or (whole and values.max() > 1):
+        named = len(next(filter(None, (getattr(each, "class_names", None) for each in net.modules())), ()))
         return Reading.LABELS, named or max(LABEL_COLUMNS, min(4 * int(values.max()), 2**15))
     for factor in () if _is_function(net) else (200, -200):
         with model_may_fail():

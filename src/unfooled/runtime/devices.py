@@ -43,11 +43,30 @@ def precision_of(model: nn.Module) -> torch.dtype | None:
     return None if weight is None else weight.dtype
 
 
+def _set_by_operator() -> bool:
+    """Whether the caller has set an `fp32_precision`, after which PyTorch refuses to read its older switches."""
+    try:
+        torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    except RuntimeError:
+        return True
+    return False
+
+
+def multiplies_in_tf32() -> bool:
+    """Whether matrix products on a GPU round their inputs to TF32."""
+    if _set_by_operator():
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch.get_float32_matmul_precision() != "highest"
+
+
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
     """TF32's rounding would drown small differences, and look like jumps in the scores."""
     with ExitStack() as undo:
-        if device.type == "cuda":
+        if device.type == "cuda" and _set_by_operator():
+            operators = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+            undo.enter_context(overridden(operators, "fp32_precision", "ieee"))
+        elif device.type == "cuda":
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             undo.enter_context(overridden([torch.backends.cudnn], "allow_tf32", False))
             torch.set_float32_matmul_precision("highest")

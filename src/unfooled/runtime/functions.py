@@ -28,7 +28,7 @@ class Called(nn.Module):
         return self.function(given.cpu().numpy() if form == "arrays" else given)
 
     def _find_form(self, x: Tensor) -> Form:
-        """Tensors, if it gives tensors for them, since those may carry a gradient. Otherwise arrays, if it takes them."""
+        """Tensors if it gives tensors for them, since those may carry a gradient; else arrays, if it takes them."""
         forms: tuple[Form, ...] = "detached tensors", "arrays"
         errors: dict[Form, Exception] = {}
         for form in forms:

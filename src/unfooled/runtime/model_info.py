@@ -1,12 +1,13 @@
 """What is known about a model, apart from how it is run."""
 
+from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
-from unfooled.runtime.devices import precision_of
+from unfooled.runtime.devices import multiplies_in_tf32, precision_of
 
 HALF_ROUNDING = 2e-2  # `ModelInfo.rounding` of a model that computes in 16-bit floats or 8-bit integers
 TF32_ROUNDING = 2e-3
@@ -43,8 +44,8 @@ class ModelInfo(BaseModel):
         ):
             return info.updated(rounding=HALF_ROUNDING)
         if device.type == "cuda" and dtype != torch.float64:  # TF32 keeps 10 bits; convolutions use it by default
-            convolves = any(weight.ndim > 2 for weight in model.parameters())
-            if convolves or torch.get_float32_matmul_precision() != "highest":
+            convolves = dtype is None or any(weight.ndim > 2 for weight in chain(model.parameters(), model.buffers()))
+            if convolves or multiplies_in_tf32():
                 return info.updated(rounding=TF32_ROUNDING)
         return info
 

@@ -17,6 +17,7 @@ from unfooled.errors import InputError
 from unfooled.io.checkpoints import save
 from unfooled.runtime.devices import first_weight, pick_device
 from unfooled.runtime.files import PathLike
+from unfooled.runtime.fixed_batches import is_exported
 from unfooled.runtime.inputs import require_classes
 from unfooled.runtime.modes import require_module
 from unfooled.runtime.prediction import predict
@@ -98,6 +99,8 @@ def train(
     require_module(net)
     if (weight := first_weight(net)) is None:
         raise InputError("The network has no weights to train.")
+    if not any(each.requires_grad for each in net.parameters()) or any(map(is_exported, net.modules())):
+        raise InputError("The network has no weights to train: they are frozen, or it is exported. Train its original.")
     group = ProcessGroup(distributed)
     device = weight.device if device is None else pick_device(device)
     with ExitStack() as stack:
@@ -116,6 +119,8 @@ def train(
         split, validation = data.train.to(device), data.validation.to(device)
         require_classes(split.labels, predict(net, split[:1].images).shape[1])
         net.class_names = data.classes  # type: ignore[assignment]
+        if not hasattr(net, "shape"):
+            net.shape = data.shape  # type: ignore[assignment]
         trainer = Trainer(net, split, recipe, mixed_precision, group)
         update = stack.enter_context(bar("Training", trainer.steps, progress and group.is_main))
         history = _run(trainer, validation, out, seed, update, on_epoch)

@@ -14,7 +14,7 @@ from unfooled.attacks.targeted import TargetedPGD, attack_targets
 from unfooled.evaluation.diagnostics import surrogates
 from unfooled.evaluation.diagnostics.checks import Reason, check
 from unfooled.evaluation.diagnostics.plan import Source, Surrogate
-from unfooled.evaluation.diagnostics.probes import GradientProbe, Points
+from unfooled.evaluation.diagnostics.probes import GradientProbe, Points, as_logits, same_margins
 from unfooled.evaluation.diagnostics.views import ViewBuilder
 from unfooled.evaluation.report import Check
 from unfooled.gradients import losses
@@ -102,19 +102,25 @@ class Candidates:
         return list(map(self._probed, found))
 
     def add(self, found: Sequence[Candidate], classes: int) -> None:
-        """Keep those that have scores for as many `classes`, and a gradient that no earlier one has."""
+        """Keep those that have scores for as many `classes`, and that are not like an earlier one."""
         for each in found:
             probe, source, name = each.probe, each.surrogate.source, each.surrogate.name
             fits = probe.scores is not None and probe.scores.shape[1] == classes
             # A gradient of zero is still worth having: soft activations may find a slope behind it.
             flat = source is Source.OWN and not self.causes and self.real.info.gives != "decisions"
             usable = fits and (probe.zero < 1 or flat)
-            new = all(name != other.surrogate.name and probe.cosine(other.probe) < ALIKE for other in self.views)
+            new = all(name != other.surrogate.name and not self._alike(probe, other.probe) for other in self.views)
             if source in ALWAYS_USED:
                 reason = Reason.ERROR if probe.error else Reason.NO_GRADIENT
                 self.checks.append(check("usable-view", usable, usable, name, reason=reason, error=probe.error))
             if usable and (new or source in ALWAYS_USED):
                 self.views[each] = self.builder.for_attacks(each.surrogate, each.view)
+
+    def _alike(self, first: GradientProbe, second: GradientProbe) -> bool:
+        """The same gradient is not enough: with another bias for each class, attacks would aim at the wrong classes."""
+        if first.scores is None or second.scores is None or first.cosine(second) < ALIKE:
+            return False
+        return same_margins(as_logits(first.scores), as_logits(second.scores), self.real.info.rounding)
 
     def attack(self, candidate: Candidate, index: Tensor, threat: Threat, settings: TargetedPGD) -> Judge:
         """Attack the images `index` through a candidate, toward their likeliest wrong classes."""

@@ -43,6 +43,7 @@ class Reason(StrEnum):
     REAL_SCORES = "the model's scores"
     OWN_SCORES = "its own scores"
     JUMPS = "they jump where no gradient can follow"
+    OFFSET = "its own scores are too far from them"
     COARSE = "they are too coarse to test, since they changed along only {response:.0%} of the directions"
     UNCERTAIN = "the cosine, {value:.2f} ± {error:.2f}, is too uncertain"
     LOW_COSINE = "the cosine is {value:.2f} ± {error:.2f}, where {needed} is needed"

@@ -33,7 +33,7 @@ def check_randomness(real: View, images: Tensor, known: bool, draws: int) -> tup
     # The other images change and the batch's size does not, so not even half precision rounds another way.
     # Dynamic quantisation does, since it takes its ranges from the batch.
     other = real.scores(torch.cat([images[:half], images[half:].flip(2) / 2]))
-    changed = float(probes.differ(first[:half], other[:half], 2 * real.info.rounding).float().mean())
+    changed = float(probes.differ(first[:half], other[:half], rounding=2 * real.info.rounding).float().mean())
     checks.append(check("batch-independent", changed <= 0.5, changed))
     return checks, real.info.updated(batch_independent=not changed)
 

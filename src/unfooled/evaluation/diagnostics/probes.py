@@ -18,7 +18,7 @@ Points = tuple[Tensor, Tensor, Tensor]  # images, their classes, and a target cl
 SMALL_STEP = 1e-3  # per pixel, for finite differences
 
 
-def differ(first: Tensor, second: Tensor, rounding: float = 0) -> Tensor:
+def differ(first: Tensor, second: Tensor, *, rounding: float = 0) -> Tensor:
     """Where two runs gave other values than the rounding of floats, or that `rounding`, explains.
 
     `first` has one row per image.
@@ -64,7 +64,7 @@ class _PrecisionWatch(TorchDispatchMode):
 
 
 def uses_low_precision(view: View, images: Tensor) -> bool:
-    """Whether any operation of the model is quantised, or gives 16-bit floats through its weights, a cast or autocast."""
+    """Whether any of the model's operations is quantised, or gives 16-bit floats, as autocast's do."""
     with _PrecisionWatch() as watch:
         view.scores(images)
     return watch.seen

@@ -1,21 +1,30 @@
 """Deciding whether a surrogate is faithful: whether attacking it is as good as attacking the real model.
 
-There are two ways to pass. Its gradient predicts the real scores, and those make no hard decision. Or it decides
-exactly as the real model does, and the same holds for its own scores, as with logits behind a one-hot answer.
+There are two ways to pass. Its scores are near the real ones, its gradient predicts those, and they make no hard
+decision. Or it decides exactly as the real model does, and the same holds for its own scores, as with logits
+behind a one-hot answer.
 """
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from unfooled.evaluation.diagnostics.candidates import Candidate
 from unfooled.evaluation.diagnostics.checks import Reason, check
-from unfooled.evaluation.diagnostics.fidelity import FAITHFUL, LEAST_LIKELY, LEAST_RESPONSE, gradient_cosine
+from unfooled.evaluation.diagnostics.fidelity import FAITHFUL, LEAST_RESPONSE, gradient_cosine
 from unfooled.evaluation.diagnostics.paths import Jumps, Paths, boundary_agreement, find_jumps
 from unfooled.evaluation.diagnostics.plan import Source
-from unfooled.evaluation.diagnostics.probes import SMALL_STEP, are_probabilities, differ, seeded_scores
+from unfooled.evaluation.diagnostics.probes import (
+    SMALL_STEP,
+    are_probabilities,
+    as_logits,
+    differ,
+    same_margins,
+    seeded_scores,
+)
 from unfooled.evaluation.report import Check
 from unfooled.runtime.model_info import HALF_ROUNDING
 from unfooled.runtime.view import View
@@ -23,6 +32,7 @@ from unfooled.threats import Threat
 
 SMALLEST_WIDE_STEP, LARGEST_STEP = 0.01, 0.25  # per pixel
 MOST_TESTED = 2
+OFFSET = 0.1  # the most by which a surrogate's margins may differ from the real ones, as a share of their size
 
 
 class Vetting:
@@ -40,7 +50,7 @@ class Vetting:
     @property
     def all_mislead(self) -> bool:
         """Whether gradients were compared with the real scores, and none predicted them well."""
-        return max(self._cosines, default=1) < LEAST_LIKELY
+        return max(self._cosines, default=1) < FAITHFUL
 
     def _jumps(self, view: View) -> Jumps | None:
         return find_jumps(view, self.paths) if self.repeatable else None
@@ -52,6 +62,11 @@ class Vetting:
 
     def _same_scores(self, candidate: Candidate) -> bool:
         return not differ(*(seeded_scores(view, self.paths.end) for view in (self.real, candidate.view))).any()
+
+    def _similar_scores(self, candidate: Candidate) -> bool:
+        points = torch.cat([self.paths.origin, self.paths.end])
+        real, own = (as_logits(seeded_scores(view, points)).nan_to_num(0, 0, 0) for view in (self.real, candidate.view))
+        return same_margins(real, own.to(real), OFFSET)
 
     def check_jumps(self) -> list[Check]:
         if self.jumps is None:
@@ -78,7 +93,7 @@ class Vetting:
         return None
 
     def _test(self, candidate: Candidate, *, presumed: bool) -> list[Check]:
-        checks, reference, jumps, scores = [], self.real, self.jumps, Reason.REAL_SCORES
+        checks, reference, jumps, scores, offset = [], self.real, self.jumps, Reason.REAL_SCORES, False
         if candidate.surrogate.source not in (Source.OWN, Source.TRACED) and self.repeatable:
             agreement = self._agreement(candidate)
             agreement_helps = agreement == 1 and not self._same_scores(candidate)
@@ -87,11 +102,10 @@ class Vetting:
                 self.found_same_boundary |= agreement == 1
             if agreement_helps:
                 reference, jumps, scores = candidate.view, self._jumps(candidate.view), Reason.OWN_SCORES
-        if jumps and jumps.hard_decision:
-            return [
-                *checks,
-                check("fidelity", False, 0, candidate.surrogate.name, scores=scores, shortfall=Reason.JUMPS),
-            ]
+            offset = agreement < 1 and not (self.real.info.random or self._similar_scores(candidate))
+        if (hard := jumps and jumps.hard_decision) or offset:
+            facts: dict[str, Any] = {"scores": scores, "shortfall": Reason.JUMPS if hard else Reason.OFFSET}
+            return [*checks, check("fidelity", False, 0, candidate.surrogate.name, **facts)]
         continuous = bool(jumps and jumps.continuous)
         presumed &= continuous or (self.repeatable and self.real.info.rounding >= HALF_ROUNDING)
         steps = [SMALL_STEP] if continuous else []
