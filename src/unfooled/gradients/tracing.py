@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from unfooled.gradients.fitting import RESEMBLANCE, StandIn, fit_stand_in
 from unfooled.gradients.soft_choices import CASTS, COMPARISONS
@@ -150,6 +150,17 @@ class _Tracer(TorchFunctionMode):
                 twin = self._reconnect(tensor)
         return tensor if twin is None else twin
 
+    def _twins_in(self, argument: Any, traced: list[Tensor]) -> Any:
+        """`argument` with each tensor replaced by its twin. Those that have one are added to `traced`."""
+        if type(argument) in (tuple, list):
+            return type(argument)([self._twins_in(each, traced) for each in argument])
+        if not isinstance(argument, Tensor):
+            return argument
+        twin = self.twin(argument)
+        if twin.requires_grad and (twin is not argument or self.twins.get(_key(twin)) is twin):
+            traced.append(twin)
+        return twin
+
     def _keep(self, twin: Tensor) -> Tensor:
         """Remember `twin`, and return what the model may hold of it."""
         if not twin.requires_grad:
@@ -167,9 +178,8 @@ class _Tracer(TorchFunctionMode):
         name = full_name.strip("_")
         if name in CASTS and args and isinstance(args[0], Tensor) and _key(args[0]) in self.comparisons:
             return self._threshold(func(*args, **kwargs), self.comparisons[_key(args[0])][1])
-        twin_args, twin_kwargs = tree_map_only(Tensor, self.twin, (args, kwargs))
-        operands = [t for t in tree_leaves((twin_args, twin_kwargs)) if isinstance(t, Tensor) and t.requires_grad]
-        traced = [t for t in operands if self.twins.get(_key(t)) is t]
+        traced: list[Tensor] = []
+        twin_args, twin_kwargs = self._twins_in(args, traced), {k: self._twins_in(v, traced) for k, v in kwargs.items()}
         if name in EXITS and (traced or self.exit):
             self._leave("a step outside PyTorch, such as JPEG or NumPy code", traced[0] if traced else None)
         if not traced or name in UNTRACED:
@@ -191,7 +201,7 @@ class _Tracer(TorchFunctionMode):
                 self._note_exit(name, result, twin_args)
             elif hidden and isinstance(result, Tensor) and result.requires_grad:
                 self.owner.causes["no_grad"] = None
-        return tree_map_only(Tensor, self._keep, result)
+        return self._keep(result) if isinstance(result, Tensor) else tree_map_only(Tensor, self._keep, result)
 
     def _note_exit(self, name: str, result: Tensor, operands: Any) -> None:
         if name in COMPARISONS and len(operands) == 2:

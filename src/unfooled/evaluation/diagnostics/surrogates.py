@@ -31,7 +31,12 @@ def parts(model: nn.Module, real: View, images: Tensor) -> Iterator[Surrogate]:
     seen: dict[str, torch.Size] = {}
 
     def note(path: str, _module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if len(inputs) == 1 and getattr(inputs[0], "shape", ())[1:] == images.shape[1:]:
+        if (
+            len(inputs) == 1
+            and isinstance(x := inputs[0], Tensor)
+            and x.shape[1:] == images.shape[1:]
+            and _unnormalised(x)
+        ):
             seen[path] = getattr(getattr(output, "logits", output), "shape", torch.Size())[1:]
 
     with ExitStack() as hooks:
@@ -46,6 +51,11 @@ def parts(model: nn.Module, real: View, images: Tensor) -> Iterator[Surrogate]:
         yield Surrogate(name="the mean of the parts", source=Source.PARTS, paths=tuple(outermost))
     for path in sorted(paths, key=lambda path: path not in outermost)[:MOST_PARTS]:
         yield Surrogate(name=f"the part {path}", source=Source.PARTS, paths=(path,))
+
+
+def _unnormalised(x: Tensor) -> bool:
+    """Whether `x` lies near [0, 1]. A part that gets normalised images would be of no use on plain ones."""
+    return x.is_floating_point() and bool(((x - 0.5).abs() > 0.75).float().mean() < 0.02)
 
 
 def earlier_scores(traced: Traced, real: View, images: Tensor) -> Iterator[Surrogate]:
