@@ -3,7 +3,7 @@
 import tomllib
 from pathlib import Path
 
-HEAVY = ("torch", "timm")
+HEAVY = ("torch", "timm", "onnx", "transformers")
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
 extras = [each for name, group in project["optional-dependencies"].items() if name != "dev" for each in group]

@@ -12,6 +12,11 @@ settings.load_profile("seeded")
 torch.backends.cudnn.deterministic = True  # seeds can only repeat if the kernels do
 
 
+def pytest_collection_modifyitems(items):
+    """The studies take longest. If they came last, the other workers would wait for them."""
+    items.sort(key=lambda item: item.path.parent.name != "studies")
+
+
 def folder_from(variable):
     if not os.environ.get(variable):
         pytest.skip(f"{variable} is not set")

@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pipelines
 import pytest
@@ -49,7 +50,7 @@ def test_queries_alone_come_near_the_white_box_figure_within_their_budget(threat
     assert (queries[0], accuracies[0], accuracies[-1]) == (0, report.clean_accuracy, report.robust_accuracy)
     assert list(queries) == sorted(queries)
     assert queries[-1] == pytest.approx(service.shown / len(x), rel=0.05)
-    assert all(before >= after - 1e-6 for before, after in zip(accuracies, accuracies[1:], strict=False))
+    assert all(before >= after - 1e-6 for before, after in pairwise(accuracies))
     assert "Accuracy against queries" in uf.reporting.audit_page(report)
 
 
@@ -79,7 +80,7 @@ def test_a_twin_gives_the_white_box_figure_and_another_network_earns_no_trust(la
     other = uf.audit(Service(net, labels), x, y, threat, via=small_cnn(seed=3), **options)
     assert not other.trusted
     assert other.query_curve
-    with pytest.raises(uf.InputError, match="via gives scores for 3 classes|model's classes are 0 to 2"):
+    with pytest.raises(uf.InputError, match=r"via gives scores for 3 classes|model's classes are 0 to 2"):
         uf.audit(Service(net, labels), x, y, threat, via=small_cnn(classes=3))
 
 
@@ -98,7 +99,7 @@ def test_the_substitute_is_trained_once_for_all_shards_and_resumes(case, tmp_pat
     assert torch.equal(resumed.robust, whole.robust)
     assert uf.Report.load(tmp_path).query_curve == resumed.query_curve
     for changed in {"queries": 301}, {"via": net}:
-        with pytest.raises(uf.InputError, match="another (budget of queries|second model)"):
+        with pytest.raises(uf.InputError, match=r"another (budget of queries|second model)"):
             uf.audit(Service(net), x, y, out=tmp_path, **options | changed)
 
 

@@ -107,7 +107,8 @@ def test_soft_choices_follow_the_hard_ones():
         (gradient,) = torch.autograd.grad((soft(leaf := x.clone().requires_grad_()) * model(x)).sum(), leaf)
         assert soft.count == 1
         assert (model(x - 2 * gradient.sign()) != model(x)).any(1).float().mean() > 0.8, name
-    assert torch.equal((soft := SoftChoices(lambda x: x.relu(), logarithm=False))(x), x.relu())
+    soft = SoftChoices(lambda x: x.relu(), logarithm=False)
+    assert torch.equal(soft(x), x.relu())
     assert soft.count == 0
 
 

@@ -66,6 +66,13 @@ def test_bytes_half_precision_and_one_sigmoid(plain, tmp_path):
         assert 0.2 < report.robust_accuracy < 0.9
 
 
+def test_grey_images_with_no_axis_for_channels(tmp_path):
+    net, x = small_cnn(channels=1).cpu(), torch.rand(5, 1, 8, 8)
+    model = uf.open_model(exported(lambda x, net: net(x[:, None]), net, x[:1, 0], tmp_path / "net.onnx"))
+    assert (model.shape, model.net.twin_is_exact) == ((1, 8, 8), True)
+    torch.testing.assert_close(uf.predict(model, x), net(x), rtol=0, atol=1e-4)
+
+
 def test_a_conversion_that_answers_otherwise_is_not_used(plain, tmp_path, monkeypatch):
     net, x, y, _ = plain
     path = exported(lambda x, net: net(x), net, x[:1], tmp_path / "net.onnx")
@@ -85,7 +92,7 @@ def test_bad_files_and_sizes_are_refused_by_name(plain, tmp_path):
     good = exported(lambda x, net: net(x), net, x[:1], tmp_path / "good.onnx")
     for content in b"", b"<html>", good.read_bytes()[:-500]:
         (tmp_path / "bad.onnx").write_bytes(content)
-        with pytest.raises(uf.InputError, match="bad.onnx can't be read as an ONNX model"):
+        with pytest.raises(uf.InputError, match=r"bad\.onnx can't be read as an ONNX model"):
             uf.open_model(tmp_path / "bad.onnx")
     with pytest.raises(uf.InputError, match="4 axes"):
         uf.open_model(exported(lambda x, net: net(x), nn.Linear(3, 2), torch.rand(1, 3), tmp_path / "flat.onnx"))

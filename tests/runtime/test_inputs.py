@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import unfooled as uf
 from unfooled.runtime.inputs import gathered
-from unfooled.runtime.storage import Selection
+from unfooled.runtime.storage import DiskTensor
 
 THREAT = uf.Linf(0.01)
 ENTRIES = {
@@ -189,5 +189,5 @@ def test_a_large_dataset_stays_on_disk_and_gives_the_same_results(monkeypatch, t
     in_memory, expected = results()
     monkeypatch.setitem(gathered.__kwdefaults__, "in_memory", 1000)
     on_disk, found = results()
-    assert (in_memory, on_disk) == (torch.Tensor, Selection)
+    assert (in_memory, on_disk) == (torch.Tensor, DiskTensor)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -149,6 +149,8 @@ def _filled(model: nn.Module | None, header: Header, tensors: dict[str, Tensor],
 def read(path: Path, foreign: bool) -> tuple[Header, dict[str, Tensor]]:
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path}.")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} is a whole ONNX model. Name it as the model, or open it with uf.open_model.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(KEY, '{"format_version": 1}')

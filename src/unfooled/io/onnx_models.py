@@ -3,9 +3,11 @@
 import hashlib
 import json
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -28,7 +30,8 @@ TYPES = {
     "tensor(uint8)": "uint8",
 }
 EXACT, ALIKE = 1e-4, 0.8  # a conversion's largest relative error, or else its least correlation, to be of use
-PROBED_SIDE = 64  # if the file leaves the size open
+PROBED_SIDES = 64, 224, 32  # one of which a file that leaves the size open should take
+Layout = Literal["NCHW", "NHWC", "NHW"]
 
 
 def open_onnx(path: Path) -> tuple["OnnxModel", dict[str, Any]]:
@@ -48,15 +51,20 @@ def open_onnx(path: Path) -> tuple["OnnxModel", dict[str, Any]]:
     raise InputError(f"{path} can't be read as an ONNX model: {failures[0]}") from failures[0]
 
 
+def _laid_out(x: Tensor, layout: Layout) -> Tensor:
+    return x.permute(0, 2, 3, 1) if layout == "NHWC" else x.squeeze(1) if layout == "NHW" else x
+
+
 class _Converted(nn.Module):
     """The converted graph, taking NCHW images in the file's own float type."""
 
-    def __init__(self, graph: nn.Module, channels_last: bool, dtype: torch.dtype) -> None:
+    def __init__(self, graph: nn.Module, layout: Layout, dtype: torch.dtype) -> None:
         super().__init__()
-        self.graph, self.channels_last, self.dtype = graph, channels_last, dtype
+        self.graph, self.layout, self.dtype = graph, layout, dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return rows_of(self.graph((x.permute(0, 2, 3, 1) if self.channels_last else x).to(self.dtype)), len(x))
+        with warnings.catch_warnings(action="ignore"):  # of what onnx2pytorch does that PyTorch has deprecated
+            return rows_of(self.graph(_laid_out(x, self.layout).to(self.dtype)), len(x))
 
 
 class OnnxModel(nn.Module):
@@ -87,13 +95,16 @@ class OnnxModel(nn.Module):
 
     def _read_input(self, path: Path) -> None:
         inputs = self.session.get_inputs()
-        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in TYPES:
+        if len(inputs) != 1 or len(inputs[0].shape) not in (3, 4) or inputs[0].type not in TYPES:
             seen = "; ".join(f"{each.name}, a {each.type} of shape {each.shape}" for each in inputs) or "nothing"
-            raise InputError(f"{path} must take one batch of images with 4 axes, as floats or uint8. It takes {seen}.")
+            raise InputError(
+                f"{path} must take one batch of images with 3 or 4 axes, as floats or uint8. It takes {seen}."
+            )
         self.input_name, self.input_type = inputs[0].name, TYPES[inputs[0].type]
         self.batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape)
-        self.channels_last = sides[2] in (1, 3, 4) and sides[0] not in (1, 3, 4)
-        self.sides = [sides[2], *sides[:2]] if self.channels_last else sides
+        last = sides[-1] in (1, 3, 4) and sides[0] not in (1, 3, 4)
+        self.layout: Layout = "NHW" if len(sides) == 2 else "NHWC" if last else "NCHW"
+        self.sides = {"NHW": [1, *sides], "NHWC": [sides[-1], *sides[:2]], "NCHW": sides}[self.layout]
         if all(self.sides):
             self.shape = tuple(self.sides)
 
@@ -102,18 +113,32 @@ class OnnxModel(nn.Module):
 
         dtype = torch.float64 if self.input_type == "float64" else torch.float32
         graph = ConvertModel(onnx_graphs.in_floats(stored)).eval().requires_grad_(False)
-        sides = [side or usual for side, usual in zip(self.sides, (3, PROBED_SIDE, PROBED_SIDE), strict=True)]
-        x = probe_images(sides) * (255 if self.input_type == "uint8" or onnx_graphs.takes_bytes(stored.graph) else 1)
-        twin = batched(_Converted(graph, self.channels_last, dtype).eval(), x, self.batch)
+        x = self._fitting_images() * (255 if self.input_type == "uint8" or onnx_graphs.takes_bytes(stored.graph) else 1)
+        twin = batched(_Converted(graph, self.layout, dtype).eval(), x, self.batch)
         with torch.no_grad():
             found, wanted = twin(x.clone()).float(), self._answers(x).float()
         exact = (found - wanted).abs().max() <= EXACT * wanted.abs().max()
         if exact or regress(found, wanted)[1] >= ALIKE:
-            self.twin, self.twin_is_exact = twin, bool(exact) and not onnx_graphs.has_low_precision(stored)
+            vars(self)["twin"] = twin  # not as a sub-module, so that no checkpoint holds it
+            self.twin_is_exact = bool(exact) and not onnx_graphs.has_low_precision(stored)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """This is how `to` reaches a module's tensors."""
+        if self.twin is not None:
+            self.twin._apply(fn)
+        return super()._apply(fn, recurse)
+
+    def _fitting_images(self) -> Tensor:
+        for channels, side in product((3, 1), PROBED_SIDES):
+            x = probe_images([own or usual for own, usual in zip(self.sides, (channels, side, side), strict=True)])
+            with model_may_fail():
+                self._answers(x[:1])
+                break
+        return x
 
     def _run(self, x: Tensor) -> Any:
         values = x.round().clamp(0, 255) if self.input_type == "uint8" else x
-        array = (values.permute(0, 2, 3, 1) if self.channels_last else values).cpu().numpy()
+        array = _laid_out(values, self.layout).cpu().numpy()
         with model_may_fail() as failures:
             return tuple(
                 self.session.run(self.outputs, {self.input_name: np.ascontiguousarray(array, self.input_type)})

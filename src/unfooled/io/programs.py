@@ -7,13 +7,24 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unfooled.errors import InputError
 from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.modes import overridden
 
 PREFIXES = {"pt2": "an exported program", "torchscript": "TorchScript"}
+
+
+class _OnCpu(nn.Module):
+    """A frozen or quantised program. Its weights are constants, which `to` would leave behind."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, x: Tensor) -> Any:
+        return self.net(x.cpu())
 
 
 def prefix_for(path: Path) -> str | None:
@@ -38,6 +49,7 @@ def open_program(prefix: str, path: Path) -> tuple[nn.Module, dict[str, Any]]:
     quiet = overridden([logging.getLogger("torch.export")], "disabled", True)
     with model_may_fail() as failures, warnings.catch_warnings(action="ignore"), quiet, path.open("rb") as file:
         net, preparation = (torch.jit.load(file, "cpu"), {}) if prefix == "torchscript" else _exported(file)
+        net = net if any(True for _ in net.parameters()) else _OnCpu(net)
         vars(net)["weights_used"] = str(path)
         return net, preparation
     raise InputError(f"{path} can't be read as {PREFIXES[prefix]}: {failures[0]}") from failures[0]

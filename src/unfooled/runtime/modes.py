@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -54,9 +54,10 @@ def _eagerly() -> Iterator[None]:
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # or nothing has been compiled, and importing it takes a second
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if checkpointing := sys.modules.get("torch.utils.checkpoint"):
-            direct = staticmethod(lambda function, _preserve_rng_state, *arguments: function(*arguments))
-            stack.enter_context(overridden([checkpointing.CheckpointFunction], "apply", direct))
+        reentrant: Any = getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointFunction", None)
+        if reentrant and "apply" not in vars(reentrant):
+            reentrant.apply = staticmethod(lambda function, _preserve_rng_state, *arguments: function(*arguments))
+            stack.callback(delattr, reentrant, "apply")
         yield
 
 

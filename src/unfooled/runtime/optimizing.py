@@ -29,15 +29,16 @@ def optimized(view: View, sample: Tensor, *, resize: bool = True) -> View:
     It is compared on the first of the images `sample`, clean and with noise. If `resize`, the runner's batch size is
     set from the size of the model's activations. A module that must run as it is says so with `tunable = False`.
     """
-    modules = list(view.model.modules()) if isinstance(view.model, nn.Module) else []
-    if not (
-        any(isinstance(m, nn.Conv2d | nn.Linear) for m in modules)
-        and all(getattr(type(m), "tunable", True) for m in modules)
+    if not isinstance(view.model, nn.Module) or not all(
+        getattr(type(m), "tunable", True) for m in view.model.modules()
     ):
+        return view
+    copy = shallow_copy(view.model, {}, plain_form)
+    if not any(isinstance(module, nn.Conv2d | nn.Linear) for module in copy.modules()):
         return view
     _keep_freed_memory()
     noise = torch.rand(sample.shape[1:], generator=torch.Generator().manual_seed(0)).to(sample)
-    x, copy = torch.stack([sample[0], sample[0].lerp(noise, 0.3)]), shallow_copy(modules[0], {}, plain_form)
+    x = torch.stack([sample[0], sample[0].lerp(noise, 0.3)])
     with model_may_fail() as failures:  # whatever the model dislikes about being copied, the original still runs
         expected, pairs, largest = _survey(replace(view, model=copy), copy, x)
         _rebuild(copy, pairs, x)
