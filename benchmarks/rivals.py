@@ -65,6 +65,7 @@ def _art_hop_skip_jump(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     from art.estimators.classification import PyTorchClassifier
 
     settings = {"clip_values": (0, 1), "device_type": "gpu" if x.is_cuda else "cpu"}
+    model.register_forward_pre_hook(lambda _, given: given[0].float())  # its bisection slips into float64
     wrapped = PyTorchClassifier(model, nn.CrossEntropyLoss(), x.shape[1:], model(x[:1]).shape[1], **settings)
     attack, right = HopSkipJump(wrapped, 250, max_iter=17, verbose=False), model(x).argmax(1) == y
     found = attack.generate(x[right].cpu().numpy(), x_adv_init=_starts(model, x, y)[right].cpu().numpy())

@@ -26,6 +26,8 @@ from unfooled.runtime.view import View
 from unfooled.threats.geometry import where
 
 SQUARES, LAST_SQUARES, RAYS = 0.2, 0.1, 0.08  # shares of the budget
+WALKS = 0.4  # the share that finite differences leave in L2 and L1, where they often end in a local optimum
+STALLED = 0.1  # a pass of them that takes off less than this share of an image's margin is its last
 MOST_CELLS = 4096
 CLASSES = 4  # in which a search by decisions starts
 FIRST_QUERIES = 600  # that each start gets, if the budget allows
@@ -92,33 +94,40 @@ class _Searches:
 
     def _by_scores(self) -> None:
         if self.judge.draws > 1:  # a random model's noise drowns the effect of one cell
-            return self._squares(0.5)
-        self._squares(SQUARES)
-        most = min(MOST_CELLS, self._each_may_spend(1))
-        cost = 1.05 * cells_of(self.judge.images, most)[1] + 100
-        while (spare := self.job.queries_left - LAST_SQUARES * self.budget) > cost and self._may_go_on():
-            left = self.judge.cost / (self.state.clean_margins - self.judge.cost).clamp_min(1e-12)
-            index = self.judge.survivors
-            index, before = (
-                index[left[index].argsort(stable=True)[: math.ceil(0.5 * spare / cost)]],
-                self.judge.cost.clone(),
-            )
+            self._squares(0.5)
+            return
+        separable = self.judge.threat.separable
+        self._squares(SQUARES if separable else SQUARES / 2)
+        self._differences(leave=0 if separable else WALKS)
+        self._squares(LAST_SQUARES if separable else LAST_SQUARES / 5, from_best=True)
+        self._walk()
+
+    def _differences(self, leave: float) -> None:
+        """Make passes over the closest survivors that still gain by them. `leave` is a further share of the budget."""
+        judge, most = self.judge, min(MOST_CELLS, self._each_may_spend(1))
+        cost, stalled = 1.05 * cells_of(judge.images, most)[1] + 100, judge.broken.clone()
+        while (spare := self.job.queries_left - (LAST_SQUARES + leave) * self.budget) > cost and not self.job.expired:
+            gained, before, index = self.state.clean_margins - judge.cost, judge.cost.clone(), where(~stalled)
+            order = (before / gained.clamp_min(1e-12))[index].argsort(stable=True)
+            if not len(index := index[order[: math.ceil(spare / cost / 2)]]):
+                return
             with self._record("finite differences"):
                 search_by_differences(self.job, index, most)
-            if not (self.judge.cost < before - 0.01 * before.abs()).any():
-                break
-        return self._squares(LAST_SQUARES, from_best=True)
+            stalled[index] = (judge.broken | (judge.cost > (1 - STALLED) * before))[index]
 
     def _by_decisions(self) -> None:
         if self.judge.threat.separable and (queries := self._each_may_spend(RAYS)):
             with self._record("RayS"):
                 search(RaySearch(self.job, queries), self.judge.survivors)
-        if self._each_may_spend(1) > 100 and self._may_go_on():
-            with self._record("HopSkipJump"):
-                self._walk()
+        self._walk()
 
     def _walk(self) -> None:
-        """Walk from several classes at once, and go on with ever fewer of the walks: those that have come nearest."""
+        if self._each_may_spend(1) > 100 and self._may_go_on():
+            with self._record("HopSkipJump"):
+                self._walk_from_several_classes()
+
+    def _walk_from_several_classes(self) -> None:
+        """Begin them all at once, and go on with ever fewer of the walks: those that have come nearest."""
         classes = min(max(self._each_may_spend(0.25) // FIRST_QUERIES, 1), CLASSES)
         index, x, normal = _starts(self.job, self.state.substitute, classes)
         walk = GuidedWalk(self.job, index, x, GuidedHopSkipJump.spread, normal)

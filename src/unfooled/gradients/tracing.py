@@ -36,7 +36,8 @@ StandIns = dict[Site, StandIn]
 
 
 def _key(tensor: Tensor) -> Key:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    with torch._C.DisableTorchFunction():  # or another mode would watch these four calls too
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class _Arrival(BaseException):
