@@ -13,16 +13,17 @@ from pathlib import Path
 import cases
 import forms
 import large
-from common import hardware, header, parser, row
+from common import MODELS, hardware, header, parser, row
 
 import unfooled as uf
 
 
 def main() -> None:
     small = {case.model: case for case in reversed(cases.CASES) if case.group != "large"}  # each model's case in L∞
-    options = parser(__doc__, (*small, *large.TIMM))
+    options = parser(__doc__, (*(name for name in small if name not in MODELS), *large.TIMM))
     options.add_argument("--images", type=int, default=200)
     options.add_argument("--only", nargs="+", default=[""], help="the forms whose names hold one of these")
+    options.set_defaults(models=["cifar_resnet2b", "fashion_transformer_relu"])
     args = options.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

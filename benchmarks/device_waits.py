@@ -65,9 +65,7 @@ def count_waits(run: Callable[[nn.Module], object], model: nn.Module) -> Counts:
 def main() -> None:
     args = parser(__doc__).parse_args()
     header("what", *(f"{count} images: calls, waits for each" for count in (16, 1000)))
-    runs = {
-        name: kind() for name, kind in uf.attacks.ATTACKS.items() if "square" not in name and "boundary" not in name
-    }
+    runs = {name: uf.attacks.ATTACKS[name]() for name in ("fgsm", "bim", "pgd", "apgd", "deepfool", "fab", "fmn")}
     runs |= {"apgd-t": uf.attacks.APGDT(classes=2), "carlini-wagner": uf.attacks.CarliniWagner(100), "audit": uf.audit}
     for name, run in runs.items():
         cells = []

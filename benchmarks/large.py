@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import unfooled as uf
 
 CIFAR = "resnet18", "wide_resnet_28_10"
-TIMM = "resnet50.a1_in1k", "vit_tiny_patch16_224", "convnext_atto"
+TIMM = "resnet18.a1_in1k", "resnet50.a1_in1k", "vit_tiny_patch16_224", "convnext_atto"
 NAMES = *CIFAR, *TIMM
 TRAINED_AGAINST, EPOCHS = uf.Linf(8 / 255), 15
 

@@ -7,11 +7,12 @@ import torch
 from helpers import Lambda, labelled, norm_of, small_cnn, snapshot
 
 import unfooled as uf
-from unfooled.attacks import ATTACKS, Boundary, DeepFool, Square
+from unfooled.attacks import ATTACKS, Boundary, DeepFool, HopSkipJump, RayS, Square
 
 RADII = {uf.Linf: 0.012, uf.L2: 0.13, uf.L1: 0.5}
 STEPS = {"square": 150, "boundary": 100, "carlini-wagner": 20, "apgd": 20, "fmn": 30, "fab": 50}
 STEPS |= {"guided-square": 150, "guided-boundary": 100, "apgd-t": 10, "targeted-pgd": 10}
+STEPS |= {"rays": 300, "hop-skip-jump": 300, "guided-hop-skip-jump": 300}
 CASES = [
     (name, kind(RADII[kind])) for name, attack in ATTACKS.items() for kind in RADII if issubclass(kind, attack.norms)
 ]
@@ -93,7 +94,7 @@ def test_radius_zero_returns_the_images(case):
 def test_a_model_with_no_gradient_is_refused_or_not_asked_for_one(case):
     (attack, threat), net = case, small_cnn()
     blind, (x, y) = Lambda(lambda x, net: net(x.detach()), net), labelled(net)
-    if isinstance(attack, Square | Boundary):
+    if isinstance(attack, Square | Boundary | RayS | HopSkipJump):
         assert attack(blind, x, y, threat).passes.backward == 0
     else:
         with pytest.raises(uf.InputError, match=r"Square .* Boundary .*BPDA"):

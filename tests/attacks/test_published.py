@@ -7,7 +7,8 @@ import literal_attacks
 import pytest
 import torch
 from common import reference_case
-from helpers import DEVICE, Lambda, labelled, small_cnn
+from helpers import DEVICE, Lambda, Linear, labelled, small_cnn
+from literal_rays import rays
 
 import unfooled as uf
 from unfooled.attacks import APGD, FAB, FMN, PGD, DeepFool
@@ -84,3 +85,21 @@ def test_the_smallest_changes_are_those_of_a_peer(checkpoint, digits, attack, ki
     ratios = (attack(model, x, y, kind()).distance / theirs)[theirs > 0]
     assert len(ratios) >= 30
     assert float(ratios.median()) == pytest.approx(1, abs=0.01)
+
+
+def test_rays_takes_the_papers_path():
+    net = small_cnn()
+    x, y = labelled(net, 20)
+    expected = (rays(net, x, y, 400) - x).flatten(1).abs().amax(1)
+    found = uf.attacks.RayS(400)(net, x, y, uf.Linf()).distance
+    assert ((found - expected).abs() < 0.02 * expected)[expected > 0].float().mean() >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("attack", "kind", "most"),
+    [(uf.attacks.HopSkipJump, uf.L2, 1.1), *((uf.attacks.GuidedHopSkipJump, kind, 1.03) for kind in (uf.L2, uf.Linf))],
+)
+def test_decisions_alone_come_near_a_linear_models_optimum(attack, kind, most):
+    case = Linear(20, clipped=-0.2)
+    ratios = attack(5000)(case.model, case.x, case.y, kind()).distance / case.distance(kind)
+    assert 0.999 <= ratios.min() <= ratios.median() <= most

@@ -2,6 +2,7 @@ import json
 import random
 
 import numpy as np
+import pipelines
 import pytest
 import torch
 from common import reference_case
@@ -171,7 +172,7 @@ def test_two_attacks_that_each_break_a_different_half_leave_nothing():
 
     x, y = torch.full((20, 1, 4, 64), 0.9, device=DEVICE), [0] * 20
     x[:10, 0, 0] = x[10:, 0, 1] = 0.595
-    (model := Lambda(whole)).attack_views = lambda: {"first": by_row(0), "second": by_row(1)}
+    (model := Lambda(pipelines.sealed(whole))).attack_views = lambda: {"first": by_row(0), "second": by_row(1)}
     halves = [uf.attacks.FGSM()(model, x, y, uf.Linf(0.1), via=view).success for view in model.attack_views().values()]
     assert [int(half.sum()) for half in halves] == [10, 10]
     report = uf.audit(model, x, y, uf.Linf(0.1))

@@ -87,7 +87,7 @@ def test_fidelity_is_the_cosine_between_the_gradients_with_or_without_rounding(c
 
 def test_a_surrogate_that_exists_but_is_wrong_resolves_nothing():
     problem = Linear(100)
-    blend = in_numpy(lambda x: 0.5 * x + 0.5 * x[..., ::-1])
+    blend = in_numpy(lambda x: 0.5 * x + 0.5 * np.abs(x[..., ::-1] - 0.5))  # no stand-in has its second half
     model = Program(lambda x: problem.model(blend(x)), problem.model)
     report = uf.audit(model, problem.x, uf.predict(model, problem.x).argmax(1), uf.Linf(0.01), effort="quick")
     assert unresolved(report) == {"no-gradient", "unfaithful-surrogate"}

@@ -76,8 +76,8 @@ def test_bad_input_is_refused_with_its_cause(entry, spoil, message):
 @pytest.mark.parametrize(
     ("model", "threat", "message"),
     [
-        (print, THREAT, "nn.Module"),
-        (Lambda(lambda x: x.mean((1, 2, 3))), THREAT, "images, classes"),
+        (3, THREAT, "nn.Module"),
+        (Lambda(lambda x: x.mean(1)), THREAT, "images, classes"),
         (Lambda(lambda x: (x, x)), THREAT, "tuple"),
         (None, 0.3, "uf.Linf"),
         (None, uf.Linf(), "radius"),
@@ -153,13 +153,11 @@ def test_the_advice_on_outputs_and_ranges_gives_the_right_figure():
     def probability(x):
         return net(x).softmax(1)[:, 1:]
 
-    with pytest.raises(uf.InputError, match=r"torch.cat\(\[1 - p, p\], 1\)"):
-        uf.audit(Lambda(lambda x, _: probability(x), net), x, y, THREAT)
     wide = Lambda(lambda x, net: net(x / 255), net)
     with pytest.raises(uf.InputError, match=r"Prepared\(model, std=\[1 / 255\]\)"):
         uf.audit(wide, 255 * x, y, THREAT)
     both = Lambda(lambda x, _: torch.cat([1 - probability(x), probability(x)], 1), net)
-    for model in both, uf.models.Prepared(wide, std=[1 / 255]):
+    for model in both, Lambda(lambda x, _: probability(x), net), uf.models.Prepared(wide, std=[1 / 255]):
         assert torch.equal(uf.audit(model, x, y, THREAT, effort="quick").robust, expected)
 
 
@@ -189,5 +187,6 @@ def test_a_large_dataset_stays_on_disk_and_gives_the_same_results(monkeypatch, t
     in_memory, expected = results()
     monkeypatch.setitem(gathered.__kwdefaults__, "in_memory", 1000)
     on_disk, found = results()
-    assert (in_memory, on_disk) == (torch.Tensor, DiskTensor)
+    assert in_memory is torch.Tensor
+    assert issubclass(on_disk, DiskTensor)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
+from unfooled.attacks.boundary import misclassified_starts
 from unfooled.attacks.engine import Algorithm, AttackState, search
 from unfooled.attacks.job import Job
+from unfooled.attacks.minimum_norm import tighten
 from unfooled.threats import Linf
 from unfooled.threats.geometry import per_image, where_images
 
@@ -36,6 +38,9 @@ class RayS(Attack):
 
     def run(self, job: Job) -> None:
         search(RaySearch(job, self.steps - 1), job.judge_clean())
+        if job.judge.threat.radius is None:  # no ray may lead to a target class, but another of the images can
+            index, starts = misclassified_starts(job, job.judge.survivors)
+            job.judge.offer(index, tighten(job, index, starts, 0, 10))
 
 
 class _State(AttackState):
@@ -51,14 +56,14 @@ class _State(AttackState):
 class RaySearch(Algorithm[_State]):
     """Each row makes one query in a step: it either tries its next block or halves the interval of a bisection.
 
-    So no row waits for another's bisection. `signs` are where each row begins, which by default is all up.
+    So no row waits for another's bisection.
     """
 
     needs_gradient = False
 
-    def __init__(self, job: Job, steps: int, signs: Tensor | None = None) -> None:
+    def __init__(self, job: Job, steps: int) -> None:
         super().__init__(job, steps)
-        self.signs, self.early_stop, image = signs, job.judge.threat.radius is not None, job.judge.images[:1]
+        self.early_stop, image = job.judge.threat.radius is not None, job.judge.images[:1]
         self.places = torch.arange(
             image.numel(), device=image.device, dtype=torch.float64 if image.numel() > 2**23 else image.dtype
         )
@@ -66,7 +71,7 @@ class RaySearch(Algorithm[_State]):
 
     def init(self, index: Tensor) -> _State:
         state = _State(self.job, index)
-        state.signs = state.trial = torch.ones_like(state.x) if self.signs is None else self.signs
+        state.signs = state.trial = torch.ones_like(state.x)
         state.amount = state.high = state.blocks = torch.ones_like(state.cost)
         state.low = state.block = -state.amount
         state.x = (state.origin + state.trial).clamp_(0, 1)

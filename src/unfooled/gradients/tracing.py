@@ -233,7 +233,7 @@ class _Tracer(TorchFunctionMode):
             return value
         self.owner.causes["a hard threshold"] = None
         with torch.enable_grad():
-            width = difference.detach().std().nan_to_num(1).clamp_min(1e-12) / 16
+            width = difference.detach().std().nan_to_num(1).clamp_min(1e-12) / 5
             return self._keep(with_gradient_of(value, (difference / width).sigmoid()))
 
     def _reconnect(self, tensor: Tensor) -> Tensor | None:

@@ -31,4 +31,6 @@ def shallow_copy(
 
 def plain_form(module: Any) -> nn.Module:
     """The ordinary module that a compiled one was made from, or that a module of another runtime has as its `twin`."""
-    return module._modules.get("_orig_mod") or (module.twin if vars(module).get("twin_is_exact") else module)
+    if "_orig_mod" in module._modules:
+        return module._orig_mod
+    return module.twin if vars(module).get("twin_is_exact") else module

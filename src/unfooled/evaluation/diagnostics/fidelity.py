@@ -20,7 +20,7 @@ from unfooled.threats.geometry import uniform_noise
 
 FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much as the best one with 95% of the radius
 LEAST_LIKELY = 0.9  # the estimate less two standard errors must reach this
-MOST_ROUNDS = 8
+MOST_ROUNDS = 16
 LEAST_RESPONSE = 0.9  # the share of the directions along which the real scores must change at all
 
 
