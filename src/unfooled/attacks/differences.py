@@ -31,46 +31,46 @@ def cells_of(image: Tensor, most: int) -> tuple[Tensor, int]:
 
 def search_by_differences(job: Job, index: Tensor, most_cells: int) -> None:
     """One pass over the cells of the images `index`, from their examples so far."""
-    judge, threat = job.judge, job.judge.threat
-    cells, count = cells_of(judge.images, most_cells)
-    sizes = cells.flatten().bincount().to(judge.images)
-    change = max(threat.eps / float(threat.measure(torch.ones_like(judge.images[:1]))), LEAST_CHANGE)
-    scores = job.view.scores(judge.examples[index]).to(sizes)
-    targets = losses.ranked_others(scores, judge.classes[index], CLASSES)[0]
-    slopes = sizes.new_zeros(*targets.shape, count)  # of each target's lead over the label, for one value of a cell
+    judge, (cells, count) = job.judge, cells_of(job.judge.images, most_cells)
+    targets = losses.ranked_others(job.view.scores(judge.examples[index]), judge.classes[index], CLASSES)[0]
+    slopes = judge.images.new_zeros(*targets.shape, count)
     order = torch.randperm(count, generator=job.generator, device=index.device)
     for block in order.split(math.ceil(count / BLOCKS)):
         index, targets, slopes = (each[where(~judge.broken[index])] for each in (index, targets, slopes))
         if not len(index) or job.expired or job.queries_left < len(index) * (len(block) + 1 + TRIED * len(STEPS)):
             return
-        x, origin, classes = judge.examples[index], judge.images[index], judge.classes[index]
-        leads = _leads(job.view.scores(x).to(x), classes, targets)
-        # Each cell is moved toward the middle of the range of pixels, where there is room.
-        shifts = change * torch.where(_by_cell(x, cells, count) < sizes / 2, 1, -1).to(x)
-        for some in block.split(max(1, job.view.batch_size // len(index))):
-            masks = (cells == some[:, None, None, None]).to(x)
-            points = torch.addcmul(x[:, None], masks, shifts[:, some, None, None, None]).clamp_(0, 1)
-            found = job.view.scores(points.flatten(0, 1)).to(x)
-            rises = _leads(found, *(each.repeat_interleave(len(some), 0) for each in (classes, targets)))
-            slopes[:, :, some] = (
-                (rises.view(len(x), len(some), -1) - leads[:, None]) / (shifts * sizes)[:, some, None]
-            ).mT.nan_to_num(0, 0, 0)
+        leads, slopes[:, :, block] = _measure(job, index, targets, cells, block)
+        _step(job, index, leads, slopes, cells)
 
-        def gradient(rank: Tensor, slopes: Tensor = slopes) -> Tensor:
-            return slopes[torch.arange(len(rank), device=rank.device), rank][:, cells[0]]
 
-        promised = []
-        for rank in torch.arange(targets.shape[1], device=index.device):
-            toward = gradient(rank.expand(len(x)))
-            promised.append((toward * (threat.ascend(x, toward, STEPS[0] * threat.eps, origin, 1) - x)).sum((1, 2, 3)))
-        for ranks in (leads + torch.stack(promised, 1)).topk(min(TRIED, targets.shape[1]), dim=1).indices.T:
-            for size in STEPS:
-                judge.offer(index, threat.ascend(x, gradient(ranks), size * threat.eps, origin, 1))
+def _measure(job: Job, index: Tensor, targets: Tensor, cells: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's lead over the label, and its slope for one value of each of the cells `block`."""
+    x, classes, threat = job.judge.examples[index], job.judge.classes[index], job.judge.threat
+    sizes, leads = cells.flatten().bincount().to(x), _leads(job.view.scores(x).to(x), classes, targets)
+    means = x.new_zeros(len(x), len(sizes)).index_add_(1, cells.flatten(), x.flatten(1)) / sizes
+    change = max(threat.eps / float(threat.measure(torch.ones_like(x[:1]))), LEAST_CHANGE)
+    shifts, rises = change * torch.where(means < 0.5, 1, -1).to(x), []  # toward the middle, where there is room
+    for some in block.split(max(1, job.view.batch_size // len(x))):
+        masks = (cells == some[:, None, None, None]).to(x)
+        points = torch.addcmul(x[:, None], masks, shifts[:, some, None, None, None]).clamp_(0, 1)
+        repeated = (each.repeat_interleave(len(some), 0) for each in (classes, targets))
+        rises.append(_leads(job.view.scores(points.flatten(0, 1)).to(x), *repeated).view(len(x), len(some), -1))
+    slopes = (torch.cat(rises, 1) - leads[:, None]) / (shifts * sizes)[:, block, None]
+    return leads, slopes.mT.nan_to_num(0, 0, 0)
+
+
+def _step(job: Job, index: Tensor, leads: Tensor, slopes: Tensor, cells: Tensor) -> None:
+    """Offer steps toward the targets that the `slopes` so far promise the largest lead."""
+    judge, threat, rows = job.judge, job.judge.threat, torch.arange(len(index), device=index.device)
+    x, origin, promised = judge.examples[index], judge.images[index], leads.clone()
+    for rank in range(leads.shape[1]):
+        gradient = slopes[:, rank, cells[0]]
+        moved = threat.ascend(x, gradient, STEPS[0] * threat.eps, origin, 1)
+        promised[:, rank] += (gradient * (moved - x)).sum((1, 2, 3))
+    for ranks in promised.topk(min(TRIED, leads.shape[1]), dim=1).indices.T:
+        for size in STEPS:
+            judge.offer(index, threat.ascend(x, slopes[rows, ranks][:, cells[0]], size * threat.eps, origin, 1))
 
 
 def _leads(scores: Tensor, classes: Tensor, targets: Tensor) -> Tensor:
     return scores.gather(1, targets) - scores.gather(1, classes[:, None])
-
-
-def _by_cell(x: Tensor, cells: Tensor, count: int) -> Tensor:
-    return x.new_zeros(len(x), count).index_add_(1, cells.flatten(), x.flatten(1))

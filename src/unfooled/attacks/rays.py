@@ -64,9 +64,8 @@ class RaySearch(Algorithm[_State]):
     def __init__(self, job: Job, steps: int) -> None:
         super().__init__(job, steps)
         self.early_stop, image = job.judge.threat.radius is not None, job.judge.images[:1]
-        self.places = torch.arange(
-            image.numel(), device=image.device, dtype=torch.float64 if image.numel() > 2**23 else image.dtype
-        )
+        whole_numbers = torch.float64 if image.numel() > 2**23 else image.dtype
+        self.places = torch.arange(image.numel(), device=image.device, dtype=whole_numbers)
         self.tolerance = TOLERANCE / image.numel() ** 0.5
 
     def init(self, index: Tensor) -> _State:
@@ -92,19 +91,17 @@ class RaySearch(Algorithm[_State]):
         state.high = torch.where(fooled, state.amount, state.high)
         low = torch.where(fooled, state.low.clamp_min(0), torch.where(bisecting, state.amount, state.low))
         moves_on = (low < 0) | (state.high - low <= self.tolerance)
-        state.low, state.amount = (
-            low.masked_fill(moves_on, -1),
-            torch.where(moves_on, state.high, (low + state.high) / 2),
-        )
+        state.low = low.masked_fill(moves_on, -1)
+        state.amount = torch.where(moves_on, state.high, (low + state.high) / 2)
+        state.trial = self._with_next_block_flipped(state, moves_on)
+        return torch.addcmul(state.origin, state.trial, per_image(state.amount, state.x)).clamp_(0, 1)
+
+    def _with_next_block_flipped(self, state: _State, moves_on: Tensor) -> Tensor:
+        """Each row's signs, with no block flipped unless it `moves_on`. After the last block come twice as many."""
         values, block = len(self.places), state.block + moves_on
         past_the_end = block * (values / state.blocks).ceil() >= values
         state.block, state.blocks = block * ~past_the_end, (state.blocks * (1 + past_the_end)).clamp_max_(values)
         size = (values / state.blocks).ceil_().to(self.places)
-        # Below 0 exactly inside the block, which is empty for a row that goes on bisecting.
-        outside = (
-            (self.places - ((state.block + 0.5) * size - 0.5)[:, None])
-            .abs_()
-            .sub_((size * moves_on / 2 - 0.25)[:, None])
-        )
-        state.trial = state.signs.copysign(outside.view_as(state.signs).to(state.signs).mul_(state.signs))
-        return torch.addcmul(state.origin, state.trial, per_image(state.amount, state.x)).clamp_(0, 1)
+        centre, reach = (state.block + 0.5) * size - 0.5, size * moves_on / 2 - 0.25
+        flips = (self.places - centre[:, None]).abs_().sub_(reach[:, None]).sign_()  # faster than comparing, on a CPU
+        return flips.view_as(state.signs).to(state.signs).mul_(state.signs)

@@ -77,12 +77,9 @@ class AuditRunner:
         if substitute:
             record = StageRecord(name="queries to train a substitute", passes=substitute.queries, breaks=0)
             self.stats.append(ShardStats(stages=[record], passes=Passes(forward=substitute.queries)))
-        self.shared_queries = (plan.queries if meter else passes.forward) + (substitute.queries if substitute else 0)
-        left = (
-            meter.most - (meter.count - asked)
-            if meter
-            else max(schedule.queries * len(subject), 2 * self.shared_queries)
-        )
+        self.shared_queries = plan.queries + meter.count - asked if meter else passes.forward
+        self.shared_queries += substitute.queries if substitute else 0
+        budget = meter.most if meter else max(schedule.queries * len(subject), 2 * self.shared_queries)
         return ShardAudit(
             real=real,
             fast=fast,
@@ -94,7 +91,7 @@ class AuditRunner:
             interruptible=self.store is not None and self.group.size == 1,
             substitute=substitute.view(subject, images) if substitute else None,
             meter=meter,
-            queries=(left - self.shared_queries) / len(subject),
+            queries=(budget - self.shared_queries) / len(subject),
         )
 
     def _substitute(self, real: View) -> Substitute:

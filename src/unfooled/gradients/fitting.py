@@ -50,16 +50,10 @@ def fit_stand_in(observe: Observe, images: Tensor, generator: torch.Generator, m
             best, least = stand_in, share
         if least < NEARLY_EXACT:
             break
+    if best is None or 1 - least >= RESEMBLANCE**2:
+        return best
     # Coarse rounding hides small changes, and its trend is of use all the same.
-    return (
-        best
-        if best and max(1 - least, regress(best(points, left), came)[1] ** 2 * _is_alike(left, came)) >= RESEMBLANCE**2
-        else None
-    )
-
-
-def _is_alike(left: Tensor, came: Tensor) -> bool:
-    return left.numel() == came.numel()
+    return best if left.numel() == came.numel() and regress(best(points, left), came)[1] >= RESEMBLANCE else None
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
@@ -83,7 +77,7 @@ def _candidates(
     pictures = _as_images(came)
     if pictures is not None and pictures.shape == points.shape:
         yield StandIn(_in_layout_of(came, fit_linear(points, pictures)), of_images=True)
-    if _is_alike(left, came):
+    if left.numel() == came.numel():
         source = _as_images(left)
         if source is not None and pictures is not None and source.shape == pictures.shape:
             linear = fit_linear(source, pictures)

@@ -4,6 +4,7 @@ Each quantised operator is replaced by the one that it stands for, on the weight
 out. The limits of each range stay, since they can act as activations.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+NAME = re.compile(r"(leaky_relu|.*?)(_relu)?(?:_dynamic)?(?:_fp16)?")
+LAYERS = "linear", "conv2d"  # these operators take packed weights
 LEVELS = {torch.quint8: (0, 255), torch.qint8: (-128, 127)}
 # By a quantised operator's name: the float function, and how many of the operator's arguments it takes. The output's
 # scale and zero point follow those.
@@ -65,16 +68,9 @@ class FloatTwin(TorchFunctionMode):
             return _limited(*values)
         if full_name == "dequantize" and not args[0].is_quantized:
             return args[0]
-        name = full_name.removesuffix("_fp16").removesuffix("_dynamic")
-        rectified, name = (
-            name.endswith("_relu") and name != "leaky_relu",
-            name if name == "leaky_relu" else name.removesuffix("_relu"),
-        )
-        if not str(getattr(func, "_qualified_op_name", "")).startswith("quantized::") or name not in (
-            *OPERATORS,
-            "linear",
-            "conv2d",
-        ):
+        name, rectified = NAME.fullmatch(full_name).groups()  # type: ignore[union-attr]
+        quantised = str(getattr(func, "_qualified_op_name", "")).startswith("quantized::")
+        if not (quantised and name in (*OPERATORS, *LAYERS)):
             return func(*args, **kwargs)
         function, count = OPERATORS.get(name) or (lambda *given: self._layer(name, *given), 2)
         result = function(*values[:count])

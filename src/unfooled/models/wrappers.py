@@ -120,6 +120,6 @@ class Prepared(Wrapper):
             self.normalize.to(weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not {len(self.mean), len(self.std)} <= {1, x.shape[1]}:
+        if not {len(self.mean), len(self.std)} <= {1, int(x.shape[1])}:
             raise InputError(f"The images have {x.shape[1]} channel(s), so mean and std need 1 value, or one for each.")
         return rows_of(self.net(self.normalize(x.flip(1) if "bgr" in vars(self) else x)), len(x))

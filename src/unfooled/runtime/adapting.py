@@ -131,7 +131,7 @@ def batched(net: nn.Module, x: Tensor, size: int | None, most: int | None = None
 
 
 def _is_function(net: nn.Module) -> bool:
-    """Such a model may be a remote service, which is not to be sent anything but the images that it expects."""
+    """Such a model may be a remote service, whose batches can't be stretched and whose queries cost money."""
     return any(isinstance(module, Called) for module in net.modules())
 
 

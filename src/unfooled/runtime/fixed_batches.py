@@ -56,7 +56,7 @@ class AnyBatch(nn.Module):
             with _Stretch(multiple):
                 return self.net(batch)
 
-        return in_batches_of(multiple * self.size, stretched, x)
+        return in_batches_of(multiple * self.size, stretched if multiple > 1 else self.net, x)
 
 
 class _Stretch(TorchFunctionMode):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from unfooled.errors import InputError
 from unfooled.runtime.failures import ModelError, model_may_fail
@@ -36,7 +37,7 @@ class Called(nn.Module):
                 rows_of(output := self._call(form, x.detach().clone()), len(x))
                 if form == "arrays":
                     return form
-                if hasattr(output, "__array__") == isinstance(output, Tensor) and not isinstance(output, list):
+                if any(isinstance(each, Tensor) for each in (getattr(output, "logits", None), *tree_leaves(output))):
                     return "tensors" if self._allows_gradient(x) else form
             errors |= {form: failures[0]} if failures else {}
         if "detached tensors" not in errors:
