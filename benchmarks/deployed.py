@@ -13,6 +13,7 @@ from pathlib import Path
 import cases
 import forms
 import large
+import torch
 from common import MODELS, hardware, header, parser, row
 
 import unfooled as uf
@@ -41,7 +42,11 @@ def main() -> None:
         chosen = {key: form for key, form in every.items() if any(part in key for part in args.only)}
         for key, form in {"plain": lambda net, *_: net, **chosen}.items():
             with tempfile.TemporaryDirectory() as folder:
-                model, began = form(net, x, Path(folder)), time.process_time()
+                try:
+                    model, began = form(net, x, Path(folder)), time.process_time()
+                except torch.onnx.errors.UnsupportedOperatorError:
+                    row(f"`{name}`", key, "", "", "", "PyTorch can't export it so", "")
+                    continue
                 report = uf.audit(model, x, y, threat)
             seconds.append(time.process_time() - began)
             figures = (f"{100 * share:.1f}" for share in (report.clean_accuracy, report.robust_accuracy))

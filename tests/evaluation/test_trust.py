@@ -239,3 +239,14 @@ def test_a_last_layer_that_shifts_each_class_is_not_left_out(last):
     assert not report.robust[broken].any()
     bare = uf.audit(Lambda(pipelines.sealed(net)), x, y, threat, via=net[:-1], effort="quick", queries=200)
     assert not bare.trusted
+
+
+def test_a_small_part_that_the_gradient_misses_is_noticed():
+    first, second = Linear(100), Linear(seed=1)
+    model = Program(lambda x: first.model(x) + 0.3 * pipelines.sealed(second.model)(x), first.model)
+    y = uf.predict(model, first.x).argmax(1)
+    report = uf.audit(model, first.x, y, uf.Linf(0.01), effort="quick")
+    (fidelity,) = (each for each in report.checks if each.name == "fidelity" and each.view == "the model itself")
+    assert fidelity.value == pytest.approx((1 + 0.3**2) ** -0.5, abs=0.03)
+    assert not report.trusted
+    assert report.query_curve

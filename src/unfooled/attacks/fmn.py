@@ -77,7 +77,9 @@ class _FMN(MinimumNorm[_State]):
         size, shrink = left.mul(0.99 * self.size).add_(0.01 * self.size), left.mul_(self.shrink - 0.001).add_(0.001)
         estimate = state.distance + state.margin / state.threat.dual(state.gradient).clamp_min_(TINY)
         # With the paper's estimate alone, clipping can keep an image just short of its first adversarial example.
-        outside = torch.maximum(estimate * state.cost.isinf(), state.radius * (1 + shrink))
+        # So in the second half of the steps its radius grows in any case.
+        grows = state.cost.isfinite() | (state.progress > 0.5)
+        outside = torch.maximum(estimate * state.cost.isinf(), state.radius * (1 + shrink) * grows)
         radius = torch.where(state.margin < 0, torch.minimum(state.radius * (1 - shrink), state.cost), outside)
         state.radius = radius.nan_to_num_(0).clamp_(0, state.x[0].numel())
         x = torch.addcmul(state.x, unit(state.gradient), per_image(size, state.x))

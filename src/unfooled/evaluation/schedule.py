@@ -95,6 +95,7 @@ LONG_RESTART = Round("long restart", 9, TargetedPGD(100, 1, width=1.6, momentum=
 SHRINKING = Round("shrinking radius", 2, TargetedPGD(24, 1.5, width=1.6, first_radius=2.5, start="random"))
 PATCH_RESTARTS = Round("patch restarts", 1, TargetedPGD(9, 1, width=0.5, start="patched"), repeats=4)
 BEST_RESTART = Round("restart from the best point", 1, TargetedPGD(24, 2, width=1.6, start="best"))
+OVER_DRAWS = Round("refinement over draws", 2, TargetedPGD(30, 0.6, width=0, momentum=0.8, start="best"))
 FROM_TARGET = Round("from the target class", 2, TargetedPGD(24, 1.2, width=0, start="target"))
 
 _SPARSE_REFINEMENT = Round("refinement", 1, TargetedPGD(15, 0.25, width=0, momentum=0.5, start="best"))

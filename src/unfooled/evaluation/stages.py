@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.black_box import BlackBoxAttacks, LateBlackBoxAttacks
 from unfooled.evaluation.diagnostics.plan import Plan
+from unfooled.evaluation.schedule import OVER_DRAWS
 from unfooled.evaluation.self_check import SelfCheck
 from unfooled.evaluation.state import AuditState, Stage
 
 REFINED, REFINING_QUERIES = 12, 250  # images at a time, and queries for each
+MOST_OVER_DRAWS = 3  # rounds
 NEARLY = 0.03  # the share of its clean margin that an image has left, if it is to be refined without gradients
 
 
@@ -16,7 +20,13 @@ def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list
     """The stages that each shard goes through. `extra` are the user's own."""
     if plan.brief:
         return [GradientAttacks(), *extra]
-    attacks = [GradientAttacks(), *([BlackBoxAttacks()] if plan.black_box else []), BlackBoxRefinement(), *extra]
+    attacks = [
+        GradientAttacks(),
+        *([BlackBoxAttacks()] if plan.black_box else []),
+        RefinementOverDraws(),
+        BlackBoxRefinement(),
+        *extra,
+    ]
     return [*attacks, SelfCheck(checked_share), *([] if plan.black_box else [LateBlackBoxAttacks()])]
 
 
@@ -30,6 +40,21 @@ class GradientAttacks(Stage):
         for number, scheduler in enumerate(state.schedulers):
             if len(state.judge.survivors) and not state.job.expired:
                 scheduler.run(backup=number > 0 and state.plan.model.random)
+
+
+class RefinementOverDraws(Stage):
+    """For a random model, improve the examples that fool it on some draws and not on others."""
+
+    name = "refinement over draws"
+
+    def run(self, state: AuditState) -> None:
+        judge = state.judge
+        for _ in range(min(state.schedule.patience, MOST_OVER_DRAWS)):
+            partly_fooled = np.flatnonzero((judge.fooled_on_host > 0) & (judge.fooled_on_host < 1))
+            if not (len(partly_fooled) and state.schedulers) or state.job.expired:
+                return
+            judge.rescore(judge.draws)  # or an example that was lucky in its draws would keep out a better one
+            state.schedulers[0].attack_images(OVER_DRAWS, partly_fooled)
 
 
 class BlackBoxRefinement(Stage):

@@ -62,7 +62,7 @@ class SoftChoices(TorchFunctionMode):
         if isinstance(z, Tensor) and z.requires_grad and z.ndim and len(z) == self._images:
             if name in CHOICES and z.ndim == 2:
                 self._chosen(CHOICES[name] * z, result)
-            elif name in COMPARISONS and len(args) == 2 and result.numel() == len(z):  # it routes the whole image
+            elif name in COMPARISONS and len(args) == 2 and (z.ndim <= 2 or result.numel() == len(z)):
                 difference = COMPARISONS[name] * (z - args[1])
                 self._soft[id(result)] = (
                     result,
@@ -96,6 +96,8 @@ class SoftChoices(TorchFunctionMode):
                 soft = first
             elif name in ("getitem", "view", "reshape", "unsqueeze") and result.numel() == first.numel():
                 self._soft[id(result)] = result, first.reshape(result.shape)
+        elif name == "mul" and (mask := self._of(args[1])) is not None and args[1].dtype == torch.bool:
+            soft = args[0] * mask
         elif first is not None and name == "one_hot":
             soft = F.pad(first, (0, result.shape[-1] - first.shape[-1]))
         elif name == "getitem" and (shares := self._of(args[1])) is not None and args[1].dtype != torch.bool:

@@ -6,7 +6,7 @@ direction is tried at several nearby points. Only what those repeats have in com
 noise and a random model's draws widen the estimate's error without lowering it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from unfooled.runtime.view import View
 from unfooled.threats.geometry import uniform_noise
 
 FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much as the best one with 95% of the radius
-LEAST_LIKELY = 0.9  # the estimate less two standard errors must reach this
+EXACT = 0.99  # what a gradient needs that should be the very derivative of continuous scores
+DOUBT = 0.05  # the estimate less two standard errors may fall short by this much
 MOST_ROUNDS = 16
 LEAST_RESPONSE = 0.9  # the share of the directions along which the real scores must change at all
 
@@ -31,15 +32,16 @@ class Cosine:
     value: float
     error: float
     response: float
+    needed: float = FAITHFUL
 
     @property
     def confirmed(self) -> bool:
-        precise = self.value - 2 * self.error >= LEAST_LIKELY
-        return self.value >= FAITHFUL and precise and self.response >= LEAST_RESPONSE
+        precise = self.value - 2 * self.error >= self.needed - DOUBT
+        return self.value >= self.needed and precise and self.response >= LEAST_RESPONSE
 
     @property
     def refuted(self) -> bool:
-        return self.value + 3 * self.error < FAITHFUL
+        return self.value + 3 * self.error < self.needed
 
 
 def gradient_cosine(
@@ -51,18 +53,20 @@ def gradient_cosine(
     generator: torch.Generator,
     *,
     presumed: bool = False,
+    needed: float = FAITHFUL,
 ) -> Cosine:
     """Compare `view`'s gradient with `real`'s changes over `step` in every pixel, at points along `paths`.
 
     A round tries two directions on each path, `repeats` times each. Rounds are added until the cosine is confirmed or
-    refuted, or `MOST_ROUNDS` are spent. A gradient that is `presumed` right gets two, or one if that looks well.
+    refuted, or `MOST_ROUNDS` are spent. A gradient that is `presumed` right need only reach the `needed` cosine once.
+    It gets two rounds at most, unless it has to be exact.
     """
     rounds = []
-    for number in range(2 if presumed else MOST_ROUNDS):
+    for number in range(2 if presumed and needed < EXACT else MOST_ROUNDS):
         seeds = range(repeats * number, repeats * (number + 1))
         rounds.append(_changes(real, view, paths, step, seeds, generator))
-        cosine = _estimate(torch.cat(rounds, 2))
-        enough = cosine.value >= FAITHFUL if presumed else cosine.confirmed
+        cosine = replace(_estimate(torch.cat(rounds, 2)), needed=needed)
+        enough = cosine.value >= needed if presumed else cosine.confirmed
         if enough or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
             break
     return cosine

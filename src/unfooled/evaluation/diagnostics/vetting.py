@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unfooled.evaluation.diagnostics.candidates import Candidate
 from unfooled.evaluation.diagnostics.checks import Reason, check
-from unfooled.evaluation.diagnostics.fidelity import FAITHFUL, LEAST_RESPONSE, gradient_cosine
+from unfooled.evaluation.diagnostics.fidelity import EXACT, FAITHFUL, LEAST_RESPONSE, gradient_cosine
 from unfooled.evaluation.diagnostics.paths import Jumps, Paths, boundary_agreement, find_jumps
 from unfooled.evaluation.diagnostics.plan import Source
 from unfooled.evaluation.diagnostics.probes import (
@@ -45,12 +45,12 @@ class Vetting:
         self.jumps = self._jumps(real)
         self._agreements: dict[Candidate, float] = {}
         self.found_same_boundary = False  # some surrogate decides as the model does, from other scores
-        self._cosines: list[float] = []
+        self._misleading: list[bool] = []
 
     @property
     def all_mislead(self) -> bool:
         """Whether gradients were compared with the real scores, and none predicted them well."""
-        return max(self._cosines, default=1) < FAITHFUL
+        return bool(self._misleading) and all(self._misleading)
 
     def _jumps(self, view: View) -> Jumps | None:
         return find_jumps(view, self.paths) if self.repeatable else None
@@ -108,18 +108,20 @@ class Vetting:
             return [*checks, check("fidelity", False, 0, candidate.surrogate.name, **facts)]
         continuous = bool(jumps and jumps.continuous)
         presumed &= continuous or (self.repeatable and self.real.info.rounding >= HALF_ROUNDING)
-        steps = [SMALL_STEP] if continuous else []
-        for step in [*steps, *dict.fromkeys(min(self.wide_step * n, LARGEST_STEP) for n in (1, 4))]:
+        exact = continuous and candidate.surrogate.source is Source.OWN and self.real.info.rounding < HALF_ROUNDING
+        wide = [] if exact else dict.fromkeys(min(self.wide_step * n, LARGEST_STEP) for n in (1, 4))
+        needed = EXACT if exact else FAITHFUL
+        for step in [*[SMALL_STEP] * continuous, *wide]:
             repeats = 2 if step == SMALL_STEP else 8  # only steps and random draws make noise to average out
             cosine = gradient_cosine(
-                reference, candidate.view, self.paths, step, repeats, self.generator, presumed=presumed
+                reference, candidate.view, self.paths, step, repeats, self.generator, presumed=presumed, needed=needed
             )
             passed = cosine.confirmed or (presumed and not cosine.refuted)
             if passed:
                 break
-        self._cosines.append(cosine.value)
-        shortfall = Reason.UNCERTAIN if cosine.value >= FAITHFUL else Reason.LOW_COSINE
-        facts = {"scores": scores, "error": cosine.error, "response": cosine.response, "needed": FAITHFUL}
+        self._misleading.append(cosine.value < needed)
+        shortfall = Reason.UNCERTAIN if cosine.value >= needed else Reason.LOW_COSINE
+        facts = {"scores": scores, "error": cosine.error, "response": cosine.response, "needed": needed}
         facts["shortfall"] = Reason.COARSE if cosine.response < LEAST_RESPONSE else shortfall
         return [*checks, check("fidelity", passed, cosine.value, candidate.surrogate.name, **facts)]
 
