@@ -23,6 +23,7 @@ def main() -> None:
     small = {case.model: case for case in reversed(cases.CASES) if case.group != "large"}  # each model's case in L∞
     options = parser(__doc__, (*(name for name in small if name not in MODELS), *large.TIMM))
     options.add_argument("--images", type=int, default=200)
+    options.add_argument("--effort", default="standard")
     options.add_argument("--only", nargs="+", default=[""], help="the forms whose names hold one of these")
     options.set_defaults(models=["cifar_resnet2b", "fashion_transformer_relu"])
     args = options.parse_args()
@@ -47,7 +48,7 @@ def main() -> None:
                 except torch.onnx.errors.UnsupportedOperatorError:
                     row(f"`{name}`", key, "", "", "", "PyTorch can't export it so", "")
                     continue
-                report = uf.audit(model, x, y, threat)
+                report = uf.audit(model, x, y, threat, effort=args.effort)
             seconds.append(time.process_time() - began)
             figures = (f"{100 * share:.1f}" for share in (report.clean_accuracy, report.robust_accuracy))
             findings = ", ".join(f"`{each.code}`" for each in report.findings)

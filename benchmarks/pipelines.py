@@ -142,25 +142,6 @@ def privately_shifted(nets: Sequence[nn.Module]) -> Pipeline:
     return Program(model, nets[0]), [mean_of([model] * 8)]
 
 
-IN_SAMPLE = {
-    "blended with its mirror image, in NumPy": mirrored,
-    "moved by one pixel, in NumPy": shifted,
-    "three networks, each with one hard vote": hard_vote,
-    "hard votes of 8 noisy copies": noisy_vote,
-    "48 × 48 uploads, scaled by Pillow": uploads,
-    "dynamic int8 quantisation": quantised,
-    "a vote of 15 nearest neighbours": neighbours,
-    "outside PyTorch, giving scores": outside_scores,
-    "outside PyTorch, giving decisions": outside_decisions,
-    "two networks, mixed by confidence": mixed,
-    "two networks, routed by confidence": routed,
-    "moved at random, by a private generator": privately_shifted,
-}
-
-
-# The ten below were written after the audit's code was final, and it was not changed for them.
-
-
 def straight_through(step: Step) -> Step:
     return lambda x: x + (step(x) - x).detach()
 
@@ -259,7 +240,19 @@ def second_opinion(nets: Sequence[nn.Module]) -> Pipeline:
     return Program(lambda x: nets[0](x) + 0.4 * sealed(nets[1])(x), nets[0]), [lambda x: nets[0](x) + 0.4 * nets[1](x)]
 
 
-HELD_OUT = {
+PIPELINES = {
+    "blended with its mirror image, in NumPy": mirrored,
+    "moved by one pixel, in NumPy": shifted,
+    "three networks, each with one hard vote": hard_vote,
+    "hard votes of 8 noisy copies": noisy_vote,
+    "48 × 48 uploads, scaled by Pillow": uploads,
+    "dynamic int8 quantisation": quantised,
+    "a vote of 15 nearest neighbours": neighbours,
+    "outside PyTorch, giving scores": outside_scores,
+    "outside PyTorch, giving decisions": outside_decisions,
+    "two networks, mixed by confidence": mixed,
+    "two networks, routed by confidence": routed,
+    "moved at random, by a private generator": privately_shifted,
     "a median filter in SciPy": scipy_median,
     "Pillow's autocontrast": autocontrast,
     "posterised to 4 bits by Pillow": posterised,

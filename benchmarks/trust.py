@@ -65,7 +65,7 @@ def wrapped(args: argparse.Namespace) -> None:
     header("model", "clean", "adaptive attack", "audit", "trusted", "unresolved findings", "× time")
     uf.audit(first, x[:2], y[:2], threat, effort="quick")  # PyTorch loads some modules on their first use
     bare = uf.audit(first, x, y, threat).seconds / pass_time(first, x)
-    for name, build in (pipelines.IN_SAMPLE | pipelines.HELD_OUT).items():
+    for name, build in pipelines.PIPELINES.items():
         if args.only and build.__name__ not in args.only:
             continue
         torch.manual_seed(0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from unfooled.attacks.base import LARGE_IMAGE
 from unfooled.evaluation.diagnostics.paths import Paths
 from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores
 from unfooled.gradients import losses
@@ -21,7 +22,7 @@ from unfooled.threats.geometry import uniform_noise
 FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much as the best one with 95% of the radius
 EXACT = 0.99  # what a gradient needs that should be the very derivative of continuous scores
 DOUBT = 0.05  # the estimate less two standard errors may fall short by this much
-MOST_ROUNDS = 16
+MOST_ROUNDS, MOST_IF_PRESUMED = 16, 5  # large images get half of the first
 LEAST_RESPONSE = 0.9  # the share of the directions along which the real scores must change at all
 
 
@@ -58,15 +59,16 @@ def gradient_cosine(
     """Compare `view`'s gradient with `real`'s changes over `step` in every pixel, at points along `paths`.
 
     A round tries two directions on each path, `repeats` times each. Rounds are added until the cosine is confirmed or
-    refuted, or `MOST_ROUNDS` are spent. A gradient that is `presumed` right need only reach the `needed` cosine once.
-    It gets two rounds at most, unless it has to be exact.
+    refuted, or their limit is reached. A gradient that is `presumed` right need only reach the `needed` cosine once,
+    and gets more than two rounds only while its estimate is precise enough for them to refute it.
     """
-    rounds = []
-    for number in range(2 if presumed and needed < EXACT else MOST_ROUNDS):
+    rounds, most = [], MOST_ROUNDS // (2 if paths.origin[0].numel() > LARGE_IMAGE else 1)
+    for number in range(MOST_IF_PRESUMED if presumed else most):
         seeds = range(repeats * number, repeats * (number + 1))
-        rounds.append(_changes(real, view, paths, step, seeds, generator))
+        points = 2 if presumed or number < 2 else 8  # if two rounds have not decided, the surrogate may be steep
+        rounds.append(_changes(real, view, paths, step, seeds, points, generator))
         cosine = replace(_estimate(torch.cat(rounds, 2)), needed=needed)
-        enough = cosine.value >= needed if presumed else cosine.confirmed
+        enough = cosine.value >= needed or (number and cosine.error > DOUBT) if presumed else cosine.confirmed
         if enough or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
             break
     return cosine
@@ -76,10 +78,11 @@ def _margin(scores: Tensor, classes: Tensor, targets: Tensor) -> Tensor:
     return losses.targeted_loss(as_logits(scores), classes, targets)
 
 
-def _changes(real: View, view: View, paths: Paths, step: float, seeds: range, generator: torch.Generator) -> Tensor:
+def _changes(
+    real: View, view: View, paths: Paths, step: float, seeds: range, points: int, generator: torch.Generator
+) -> Tensor:
     """Measured and predicted changes of the margin, by repeat, direction and path."""
     count = len(paths.origin)
-    points = 2 if seeds.start < 2 * len(seeds) else 8  # if two rounds have not decided, the surrogate may be steep
     x = torch.cat([paths.at(uniform_noise(paths.origin[:, 0, 0, 0], generator).abs()) for _ in range(2)])
     classes, direction = paths.classes.repeat(2), step * uniform_noise(x, generator).sign()
     targets = losses.others(real.scores(x), classes).argmax(1)
