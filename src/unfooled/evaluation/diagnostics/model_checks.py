@@ -13,7 +13,8 @@ from unfooled.runtime.seeding import random_states
 from unfooled.runtime.view import View
 from unfooled.threats import Linf
 
-MISMATCH = 0.3  # true gradients of ReLU networks stay under 0.1
+MISMATCH = 0.3  # true gradients of small ReLU networks stay under 0.1
+UNRELATED = 0.55  # an error of this size is not put down to the network's bending
 SATURATED = 50  # at such a margin, cross-entropy's gradient has underflowed long before
 VARIED = 64  # images whose scores must take few values, for the scores to count as decisions
 
@@ -66,6 +67,9 @@ def check_gradient(real: View, own: GradientProbe, points: Points, repeatable: b
         checks.append(check("gradient-nonzero", own.zero <= 0.5, own.zero))
         # Half precision and unseeded draws drown such small differences. The fidelity check takes larger ones.
         if own.zero <= 0.5 and repeatable and real.info.rounding < HALF_ROUNDING:
-            error = probes.finite_difference_error(real, own, *points)
+            error = probes.finite_difference_error(real, own, points, probes.SMALL_STEP)
+            if MISMATCH < error < UNRELATED:  # a true gradient's error falls with the step
+                closer = probes.finite_difference_error(real, own, points, probes.TINY_STEP)
+                error = closer if closer < 0.7 * MISMATCH else error
             checks.append(check("finite-differences", error <= MISMATCH, error))
     return checks

@@ -16,6 +16,7 @@ from unfooled.threats.geometry import l1_norm, unit
 
 Points = tuple[Tensor, Tensor, Tensor]  # images, their classes, and a target class for each
 SMALL_STEP = 1e-3  # per pixel, for finite differences
+TINY_STEP = 1e-4  # for a deep network that bends even within that
 
 
 def differ(first: Tensor, second: Tensor, *, rounding: float = 0) -> Tensor:
@@ -124,11 +125,12 @@ class GradientProbe:
         return float(torch.where((a == b).all(1), 1, (a * b).sum(1)).mean())
 
 
-def finite_difference_error(view: View, probe: GradientProbe, x: Tensor, classes: Tensor, targets: Tensor) -> float:
+def finite_difference_error(view: View, probe: GradientProbe, points: Points, size: float) -> float:
     """The median error of the gradient along random directions: 0 if it is right, and near 1 if it is unrelated."""
     if probe.gradient is None or probe.scores is None:
         return 1
-    step = torch.empty_like(x).uniform_(-SMALL_STEP, SMALL_STEP)
+    x, classes, targets = points
+    step = torch.empty_like(x).uniform_(-size, size)
     ahead, behind = (
         losses.targeted_loss(seeded_scores(view, point), classes, targets) for point in (x + step, x - step)
     )

@@ -19,6 +19,7 @@ from unfooled.evaluation.diagnostics.paths import Jumps, Paths, boundary_agreeme
 from unfooled.evaluation.diagnostics.plan import Source
 from unfooled.evaluation.diagnostics.probes import (
     SMALL_STEP,
+    TINY_STEP,
     are_probabilities,
     as_logits,
     differ,
@@ -108,11 +109,11 @@ class Vetting:
             return [*checks, check("fidelity", False, 0, candidate.surrogate.name, **facts)]
         continuous = bool(jumps and jumps.continuous)
         presumed &= continuous or (self.repeatable and self.real.info.rounding >= HALF_ROUNDING)
-        exact = continuous and candidate.surrogate.source is Source.OWN and self.real.info.rounding < HALF_ROUNDING
-        wide = [] if exact else dict.fromkeys(min(self.wide_step * n, LARGEST_STEP) for n in (1, 4))
+        exact = presumed and continuous and self.real.info.rounding < HALF_ROUNDING
+        more = [TINY_STEP] if exact else dict.fromkeys(min(self.wide_step * n, LARGEST_STEP) for n in (1, 4))
         needed = EXACT if exact else FAITHFUL
-        for step in [*[SMALL_STEP] * continuous, *wide]:
-            repeats = 2 if step == SMALL_STEP else 8  # only steps and random draws make noise to average out
+        for step in [*[SMALL_STEP] * continuous, *more]:
+            repeats = 2 if step <= SMALL_STEP else 8  # only steps and random draws make noise to average out
             cosine = gradient_cosine(
                 reference, candidate.view, self.paths, step, repeats, self.generator, presumed=presumed, needed=needed
             )
