@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unfooled.attacks.base import Attack
-from unfooled.attacks.engine import Algorithm, Found, search
+from unfooled.attacks.engine import Algorithm, search
 from unfooled.attacks.job import Job
-from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, tighten
+from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, fools, tighten
 from unfooled.threats import L2
 from unfooled.threats.geometry import TINY, l2_norm, per_image, unit
 
@@ -64,10 +64,10 @@ class GuidedBoundary(Boundary):
         _walk(_GuidedWalk, job, job.judge_clean(), self.steps)
 
 
-def _walk(kind: Callable[[Job, int, Tensor], Algorithm[Any]], job: Job, index: Tensor, steps: int) -> Found:
+def _walk(kind: Callable[[Job, int, Tensor], Algorithm[Any]], job: Job, index: Tensor, steps: int) -> None:
     """Walk from each image's start, once that is moved up to the boundary."""
     index, starts = misclassified_starts(job, index)
-    return search(kind(job, steps, tighten(job, index, starts, 0, 8)), index)
+    search(kind(job, steps, tighten(job, index, starts, 0, 8)), index)
 
 
 def misclassified_starts(job: Job, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,7 +138,7 @@ class _RandomWalk(MinimumNorm[_RandomState]):
             0, 1
         )
         if number % 10 == 9:
-            fooled = self.job.margin(self.job.view.scores(aside), state.classes) < 0
+            fooled = fools(self.job, aside, state.classes)
             state.hits = state.hits + F.pad(fooled[:, None], (0, 1))
         change = aside.sub_(state.origin)
         scale = (distance * (1 - state.inward) / l2_norm(change).clamp_min_(TINY)).clamp_(0, 1)

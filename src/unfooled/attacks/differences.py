@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unfooled.attacks.job import Job
 from unfooled.gradients import losses
+from unfooled.threats.base import radius_per_pixel
 from unfooled.threats.geometry import where
 
 CLASSES, TRIED = 9, 2  # the likeliest wrong classes whose slopes are kept, and those that a step is tried toward
@@ -48,7 +49,7 @@ def _measure(job: Job, index: Tensor, targets: Tensor, cells: Tensor, block: Ten
     x, classes, threat = job.judge.examples[index], job.judge.classes[index], job.judge.threat
     sizes, leads = cells.flatten().bincount().to(x), _leads(job.view.scores(x).to(x), classes, targets)
     means = x.new_zeros(len(x), len(sizes)).index_add_(1, cells.flatten(), x.flatten(1)) / sizes
-    change = max(threat.eps / float(threat.measure(torch.ones_like(x[:1]))), LEAST_CHANGE)
+    change = max(radius_per_pixel(threat, x), LEAST_CHANGE)
     shifts, rises = change * torch.where(means < 0.5, 1, -1).to(x), []  # toward the middle, where there is room
     for some in block.split(max(1, job.view.batch_size // len(x))):
         masks = (cells == some[:, None, None, None]).to(x)

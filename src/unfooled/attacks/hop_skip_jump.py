@@ -12,7 +12,7 @@ from unfooled.attacks.base import Attack
 from unfooled.attacks.boundary import misclassified_starts
 from unfooled.attacks.engine import lowest
 from unfooled.attacks.job import Job
-from unfooled.attacks.minimum_norm import tighten
+from unfooled.attacks.minimum_norm import fools, tighten
 from unfooled.threats import L2, Threat
 from unfooled.threats.geometry import l2_norm, per_image, unit, where, where_images
 
@@ -126,7 +126,7 @@ class Walk:
         return 1 / math.sqrt(self.round)
 
     def _fools(self, x: Tensor, index: Tensor) -> Tensor:
-        return self.job.margin(self.job.view.scores(x), self.judge.classes[index]) < 0
+        return fools(self.job, x, self.judge.classes[index])
 
     def _noise(self, count: int) -> Tensor:
         x = self.x

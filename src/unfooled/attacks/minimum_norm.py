@@ -60,6 +60,11 @@ class MinimumNorm(Algorithm[State]):
         return found[chosen], gradients[chosen]
 
 
+def fools(job: Job, x: Tensor, classes: Tensor) -> Tensor:
+    """Which of the points `x` meet the goal, by the view's scores."""
+    return job.margin(job.view.scores(x), classes) < 0
+
+
 def tighten(job: Job, index: Tensor, examples: Tensor, least: float, halvings: int) -> Tensor:
     """Shrink adversarial `examples` of the images `index` by bisection, to no less than the share `least`."""
     threat, origin, classes = job.judge.threat, job.judge.images[index], job.judge.classes[index]
@@ -68,7 +73,7 @@ def tighten(job: Job, index: Tensor, examples: Tensor, least: float, halvings: i
     for _ in range(halvings if len(index) else 0):
         middle = (low + high) / 2
         x = threat.with_radius(middle).project(examples, origin)
-        fooled = job.margin(job.view.scores(x), classes) < 0
+        fooled = fools(job, x, classes)
         low, high = torch.where(fooled, low, middle), torch.where(fooled, middle, high)
         best = where_images(fooled, x, best)
     return best

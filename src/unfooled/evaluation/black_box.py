@@ -16,6 +16,7 @@ from unfooled.attacks.differences import cells_of, search_by_differences
 from unfooled.attacks.engine import search
 from unfooled.attacks.hop_skip_jump import GuidedHopSkipJump, GuidedWalk
 from unfooled.attacks.job import Job
+from unfooled.attacks.minimum_norm import fools
 from unfooled.attacks.rays import RaySearch
 from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.scheduler import Scheduler
@@ -173,7 +174,7 @@ def _starts(job: Job, substitute: View | None, classes: int) -> tuple[Tensor, Te
                     1
                 ].nan_to_num(0, 0, 0)
                 x[rows] = judge.threat.step(origin[rows], normal[rows], radii * judge.threat.eps).clamp_(0, 1)
-                rows = rows[job.margin(job.view.scores(x[rows]), labels[rows]) >= 0]
+                rows = rows[~fools(job, x[rows], labels[rows])]
         fooled = where(torch.ones_like(index, dtype=torch.bool).index_fill_(0, rows, False))
         found.append((index[fooled], x[fooled], normal[fooled]))
     index, x, normal = map(torch.cat, zip(*found, strict=True))

@@ -359,6 +359,11 @@ class Threat(ABC):
         return distance <= (math.inf if self.radius is None else per_image(self.radius, distance) * (1 + 1e-6) + 1e-7)
 
 
+def radius_per_pixel(threat: Threat, images: Tensor) -> float:
+    """How far each value of one of the `images` can move within the threat, if all move alike."""
+    return threat.eps / float(threat.measure(torch.ones_like(images[:1])))
+
+
 def require_threat(threat: object) -> Threat:
     """Check that a value is a threat.
 

@@ -30,6 +30,7 @@ from unfooled.evaluation.report import Check
 from unfooled.runtime.model_info import HALF_ROUNDING
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
+from unfooled.threats.base import radius_per_pixel
 
 SMALLEST_WIDE_STEP, LARGEST_STEP = 0.01, 0.25  # per pixel
 MOST_TESTED = 2
@@ -41,8 +42,7 @@ class Vetting:
 
     def __init__(self, real: View, paths: Paths, threat: Threat, generator: torch.Generator, repeatable: bool) -> None:
         self.real, self.paths, self.generator, self.repeatable = real, paths, generator, repeatable
-        ones = torch.ones_like(paths.origin[:1])
-        self.wide_step = max(threat.eps / float(threat.measure(ones)), SMALLEST_WIDE_STEP)
+        self.wide_step = max(radius_per_pixel(threat, paths.origin), SMALLEST_WIDE_STEP)
         self.jumps = self._jumps(real)
         self._agreements: dict[Candidate, float] = {}
         self.found_same_boundary = False  # some surrogate decides as the model does, from other scores
