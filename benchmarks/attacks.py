@@ -76,14 +76,17 @@ def strength(model: nn.Module, x: Tensor, y: Tensor, examples: Tensor, threat: u
     return int((right & ~(fooled & (distance <= threat.radius * 1.001))).sum())
 
 
-def heat(
-    name: str, threat: uf.Threat, model: nn.Module, x: Tensor, y: Tensor, only: list[str] | None
-) -> dict[str, Any]:
+def contending(results: dict[str, Any]) -> list[str]:
+    """A heat's fastest rival and, if another was over 2% stronger, the strongest."""
+    others = {who: result for who, result in results.items() if who != "unfooled"}
+    fastest, strongest = (min(others, key=lambda who: others[who][key]) for key in ("seconds", "strength"))
+    return [fastest, strongest] if others[fastest]["strength"] > 1.02 * others[strongest]["strength"] else [fastest]
+
+
+def heat(name: str, threat: uf.Threat, model: nn.Module, x: Tensor, y: Tensor, only: list[str]) -> dict[str, Any]:
     """Every contender in turn, on the same images."""
     contenders = {"unfooled": partial(run_ours, OURS[name], threat)}
-    contenders |= {
-        who: partial(run_rival, rival) for who, rival in rivals(name, threat).items() if who in (only or [who])
-    }
+    contenders |= {who: partial(run_rival, rivals(name, threat)[who]) for who in only}
     results = {}
     for who, run in contenders.items():
         torch.manual_seed(0)
@@ -138,6 +141,7 @@ def main() -> None:
     options.add_argument("--attacks", nargs="+", default=list(OURS), choices=list(OURS))
     options.add_argument("--images", nargs="+", type=int, default=[16, 1000])
     options.add_argument("--limit", type=float, default=600, help="use fewer images where a rival needs more seconds")
+    options.add_argument("--best-rivals", action="store_true", help="race only the best of the smaller heat again")
     options.add_argument("--out", type=Path, required=True)
     args = options.parse_args()
     warnings.simplefilter("ignore")
@@ -152,13 +156,14 @@ def main() -> None:
             earlier = [each for each in heats if key.items() <= each.items()]
             if any(each["size"] == size for each in earlier):
                 continue
-            count = size
-            if earlier and args.device == "cpu":  # the smaller heat tells how long the slowest rival will need
-                pace = max(result["seconds"] for result in earlier[-1]["results"].values()) / earlier[-1]["images"]
-                count = min(size, max(earlier[-1]["images"], int(args.limit / pace)))
-            if not set(args.rivals or [None]) & {None, *rivals(name, threat)}:
+            count, only = size, [who for who in rivals(name, threat) if who in (args.rivals or [who])]
+            if not only:
                 continue
-            results = heat(name, threat, model, x[:count], y[:count], args.rivals)
+            if earlier and args.device == "cpu":  # the smaller heat tells how long each rival will need
+                only = contending(earlier[-1]["results"]) if args.best_rivals else only
+                pace = max(earlier[-1]["results"][who]["seconds"] for who in only) / earlier[-1]["images"]
+                count = min(size, max(earlier[-1]["images"], int(args.limit / pace)))
+            results = heat(name, threat, model, x[:count], y[:count], only)
             heats.append({**key, "size": size, "images": count, "results": results})
             with args.out.open("a") as file:
                 print(json.dumps(heats[-1]), file=file)

@@ -15,7 +15,7 @@ from statistics import geometric_mean
 
 import cases
 import rival_record
-from common import hardware, header, measure, row
+from common import clock, hardware, header, measure, row
 
 import unfooled as uf
 
@@ -39,10 +39,7 @@ def strength(args: argparse.Namespace) -> None:
 
 
 def speed(args: argparse.Namespace) -> None:
-    """With one thread on a CPU the times are the process's own, so that other work on the machine counts for little."""
-    count, ratios = args.images or 1000, []
-    own_time = ", 1 threads" in hardware(args.device)
-    clock = time.process_time if own_time else time.perf_counter
+    count, ratios, now = args.images or 1000, [], clock(args.device)
     header("model", "threat", "survivors (AutoAttack, audit)", "seconds", "× faster", "× fewer passes")
     for case in cases.chosen(args):
         record = rival_record.stored(case, count)
@@ -50,9 +47,9 @@ def speed(args: argparse.Namespace) -> None:
             record = rival_record.run(case, count, args.device)
         model, x, y = case.load(count, args.device)
         uf.audit(model, x[:2], y[:2], case.threat, effort="quick")  # PyTorch loads some modules on their first use
-        began = clock()
+        began = now()
         report = uf.audit(model, x, y, case.threat, effort=args.effort)
-        ours, theirs = clock() - began, record["cpu_seconds" if own_time else "seconds"]
+        ours, theirs = now() - began, record["cpu_seconds" if now is time.process_time else "seconds"]
         ratios.append((theirs / ours, record["passes"] / (report.forward_passes + report.backward_passes)))
         left = f"{len(rival_record.survivors(record, count))}, {int(report.robust.sum())}"
         row(f"`{case.model}`", case.threat, left, f"{theirs:.0f}, {ours:.1f}", *(f"{r:.0f}" for r in ratios[-1]))

@@ -84,6 +84,11 @@ def _resident(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def clock(device: str) -> Callable[[], float]:
+    """With one thread on a CPU, it is the process's own time, so that other work on the machine counts for little."""
+    return time.process_time if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+
+
 def measure(run: Callable[[], Any], device: str, *, at_least: float = 0.0) -> Measured:
     """Time `run`. A run shorter than `at_least` seconds is repeated for that long, and its best time counts."""
     gc.collect(0)
@@ -96,10 +101,10 @@ def measure(run: Callable[[], Any], device: str, *, at_least: float = 0.0) -> Me
         before = torch.cuda.memory_allocated() / 2**20
     times: list[float] = []
     while not times or sum(times) < at_least:
-        began = time.perf_counter()
+        began = clock(device)()
         result = run()
         if device != "cpu":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
+        times.append(clock(device)() - began)
     peak = _resident("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated() / 2**20
     return Measured(result, min(times), peak - before)

@@ -80,7 +80,7 @@ def _autoattack(kind: type, **settings: object) -> Rival:
     return lambda model, x, y: kind(model, device=x.device, **settings).perturb(x, y)
 
 
-def rivals(name: str, threat: uf.Threat) -> dict[str, Rival]:
+def rivals(name: str, threat: uf.Threat, seed: int = 0) -> dict[str, Rival]:
     attack, eps = OURS[name], threat.radius
     steps = getattr(attack, "steps", 1)
     norm, p = type(threat).__name__, {"linf": float("inf"), "l2": 2, "l1": 1}[threat.norm]
@@ -104,19 +104,19 @@ def rivals(name: str, threat: uf.Threat) -> dict[str, Rival]:
             if norm == "Linf":
                 found["adv-lib"] = partial(adv_lib.pgd_linf, ε=eps, steps=steps, relative_step_size=size)
         case "apgd":
-            found["pyautoattack"] = _autoattack(APGDAttack, n_iter=steps, norm=norm, eps=eps)
+            found["pyautoattack"] = _autoattack(APGDAttack, n_iter=steps, norm=norm, eps=eps, seed=seed)
             found["adv-lib"] = partial(adv_lib.apgd, eps=eps, norm=p, n_iter=steps, loss_function="ce")
             if norm != "L1":
                 found["torchattacks"] = _torchattacks("APGD", norm=norm, eps=eps, steps=steps)
         case "apgd-t":
-            found["pyautoattack"] = _autoattack(APGDAttack_targeted, n_iter=steps, norm=norm, eps=eps)
+            found["pyautoattack"] = _autoattack(APGDAttack_targeted, n_iter=steps, norm=norm, eps=eps, seed=seed)
             if norm != "L1":
                 found["torchattacks"] = _torchattacks("APGDT", norm=norm, eps=eps, steps=steps)
         case "fab":  # with a radius that nothing exceeds, they return the smallest change
             found["pyautoattack"] = _autoattack(FABAttack_PT, n_iter=steps, norm=norm, eps=1e9)
             found["adv-lib"] = partial(adv_lib.fab, norm=p, n_iter=steps)
         case "square":
-            found["pyautoattack"] = _autoattack(SquareAttack, n_queries=steps, norm=norm, eps=eps)
+            found["pyautoattack"] = _autoattack(SquareAttack, n_queries=steps, norm=norm, eps=eps, seed=seed)
             found["torchattacks"] = _torchattacks("Square", norm=norm, eps=eps, n_queries=steps)
         case "deepfool":
             found["foolbox"] = _foolbox(f"{norm}DeepFoolAttack", None, steps=steps)
