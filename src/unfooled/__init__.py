@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from unfooled.io.exporting import export
     from unfooled.io.loading import open_model
     from unfooled.runtime.prediction import predict
-    from unfooled.threats import L1, L2, Linf, Threat
+    from unfooled.threats import L0, L1, L2, Linf, Patch, Threat
     from unfooled.training import train
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["audit", "compare", "defend", "evaluate", "export", "load", "open_model", "predict", "save", "train"]
-__all__ += ["L1", "L2", "InputError", "Linf", "Report", "Threat"]
+__all__ += ["L0", "L1", "L2", "InputError", "Linf", "Patch", "Report", "Threat"]
 __all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "reporting", "training"]
 
 # Names load on first use: importing PyTorch takes over a second, and `unfooled --help` does not need it.
@@ -28,7 +28,7 @@ _HOMES = {
     "io.exporting": ("export",),
     "io.loading": ("open_model",),
     "runtime.prediction": ("predict",),
-    "threats": ("L1", "L2", "Linf", "Threat"),
+    "threats": ("L0", "L1", "L2", "Linf", "Patch", "Threat"),
     "training": ("train",),
     "defenses.search": ("defend",),
 }

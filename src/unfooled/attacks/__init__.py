@@ -2,7 +2,7 @@
 
 from unfooled.attacks import natural
 from unfooled.attacks.apgd import APGD, APGDT
-from unfooled.attacks.base import ATTACKS, Attack, Result
+from unfooled.attacks.base import ATTACKS, Attack
 from unfooled.attacks.boundary import Boundary, GuidedBoundary
 from unfooled.attacks.carlini_wagner import CarliniWagner
 from unfooled.attacks.deepfool import DeepFool
@@ -15,6 +15,7 @@ from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
 from unfooled.attacks.pgd import PGD
 from unfooled.attacks.rays import RayS
+from unfooled.attacks.result import Result
 from unfooled.attacks.square import GuidedSquare, Square
 from unfooled.attacks.targeted import TargetedPGD
 from unfooled.gradients.adaptive import BPDA, EOT, Function

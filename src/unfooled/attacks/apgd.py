@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unfooled.attacks.bounded import LOSSES, Bounded, BoundedAttack, BoundedState
 from unfooled.attacks.engine import Algorithm, search
+from unfooled.attacks.goals import UNTARGETED
 from unfooled.attacks.job import Job
 from unfooled.gradients import losses
 from unfooled.runtime.view import Loss
@@ -72,13 +73,12 @@ class APGDT(BoundedAttack):
         judge = job.judge
         if judge.goal.targeted:
             return super().run(job)
-        index, (ranked, _) = (
-            job.judge_clean(),
-            losses.ranked_others(job.view.scores(judge.images), judge.classes, self.classes),
-        )
+        index, goal = job.judge_clean(), judge.goal
+        ranked, _ = goal.candidates(job.view.scores(judge.images), judge.classes, self.classes)
+        loss = losses.targeted_logit_ratio if goal == UNTARGETED else goal.toward
         for targets in ranked.T.repeat_interleave(self.restarts, 0):
             index = judge.survivors if self.early_stop else index
-            search(_algorithm(job, self, self.steps, losses.targeted_logit_ratio, targets), index)
+            search(_algorithm(job, self, self.steps, loss, targets), index)
 
 
 def checkpoints(steps: int) -> dict[int, int]:

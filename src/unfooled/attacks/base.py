@@ -2,69 +2,38 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
 
-from unfooled.attacks.goals import TARGETED, UNTARGETED
+from unfooled.attacks.goals import Goal, goal_of
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
+from unfooled.attacks.result import Result
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.gradients.adaptive import BPDA, EOT, Function
 from unfooled.runtime.adapting import Model, adapt, with_adapted
 from unfooled.runtime.devices import place
-from unfooled.runtime.inputs import as_labels, gathered, require_classes
+from unfooled.runtime.inputs import gathered
 from unfooled.runtime.model_info import ModelInfo
 from unfooled.runtime.modes import borrowed
 from unfooled.runtime.optimizing import optimized
 from unfooled.runtime.progress import bar
-from unfooled.runtime.runner import Passes
 from unfooled.runtime.seeding import derive_seed, global_generators, seeded_torch
 from unfooled.runtime.storage import IN_MEMORY, DiskTensor, Pixels, as_floats, collected, raw
 from unfooled.runtime.view import View
-from unfooled.threats import Threat
-from unfooled.threats.base import require_threat
+from unfooled.threats import Threat, require_threat
 from unfooled.threats.geometry import where
 
 WORTH_OPTIMIZING = 64  # passes; fewer don't repay the making of a faster copy
 LARGE_IMAGE = 2**16  # values; a quarter as many passes repay it on larger images
 ATTACKS: dict[str, type["Attack"]] = {}  # by their names on the command line
-
-
-@dataclass(frozen=True)
-class Result:
-    """What an attack found, with one entry for each image.
-
-    Attributes:
-        example_rows: The examples, of which `example_rows[a:b]` reads a part. Where the attack failed, the example is
-            its strongest or last point if the threat has a radius, and the unchanged image if not.
-        success: Whether the example fools the real model. An image that was wrong from the start is a success.
-        distance: The norm of each example's change.
-        predictions: The model's answer to each example.
-        passes: The `forward` and `backward` passes that the attack spent, and their `total`.
-    """
-
-    example_rows: Pixels
-    success: Tensor
-    distance: Tensor
-    predictions: Tensor
-    passes: Passes
-
-    @cached_property
-    def examples(self) -> Tensor:
-        """All the examples. Those of a large Dataset stay on disk until this is asked for."""
-        return self.example_rows[:]
-
-    @property
-    def median_distance(self) -> float:
-        """The median distance over all images, with a failure counted as infinitely far."""
-        return float(self.distance.masked_fill(~self.success, math.inf).median())
 
 
 def shard_size(images: Tensor) -> int:
@@ -82,26 +51,6 @@ def _shards(count: int, size: int) -> Iterator[slice]:
 def _draws(device: torch.device) -> list[bytes]:
     """The states of PyTorch's global generators, which change if a model draws from them."""
     return [bytes(raw(generator.get_state())) for generator in global_generators(device)]
-
-
-def _as_targets(targets: Any, labels: Tensor) -> Tensor:
-    """One class for all images may be some images' own. Otherwise a target that is the label is a mistake."""
-    classes = as_labels(targets, len(labels), "targets").to(labels.device)
-    same = int((classes == labels).sum())
-    if same == len(labels) or (same and len(classes.unique()) > 1):
-        raise InputError(
-            f"{same} of the {len(labels)} targets are their image's own label, and would count as successes. "
-            "Give each image another class, such as (labels + 1) % classes, or leave targets out."
-        )
-    return classes
-
-
-class _Options(NamedTuple):
-    targets: Any
-    seed: int
-    batch_size: int | None
-    keep_modes: bool
-    progress: bool
 
 
 @dataclass(frozen=True)
@@ -140,9 +89,11 @@ class Attack(ABC):
         model: Model,
         images: Any,
         labels: Any = None,
-        threat: Threat | None = None,
+        threat: Threat | Sequence[Threat] | None = None,
         *,
         targets: Any = None,
+        top_k: int = 1,
+        abstain: int | None = None,
         via: Model | None = None,
         seed: int = 0,
         batch_size: int | None = None,
@@ -156,8 +107,10 @@ class Attack(ABC):
                 alone decides what is a success, and it is left as it was.
             images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
             labels: A class index, or a one-hot row, for each image.
-            threat: What the attack may change. It may have a radius for each image.
-            targets: A class for each image. Success is then reaching that class.
+            threat: What the attack may change. It may have a radius for each image. A list means their union.
+            targets: One class for all images, or one for each. Success is then reaching that class.
+            top_k: Success is pushing the label out of this many highest scores.
+            abstain: The class that means "rejected". Success is then a wrong answer that is not rejected.
             via: The model to take directions from: a `BPDA`, an `EOT` or a `Function`, or a second model to transfer
                 from. A transfer attacks that model alone, and runs `model` only to score.
             seed: The same seed gives the same result.
@@ -176,62 +129,10 @@ class Attack(ABC):
             require_count("batch_size", batch_size)
         with torch.inference_mode(False):
             x, y = gathered(images, labels)
-        options = _Options(targets, seed, batch_size, keep_modes, progress)
+        goal, classes = goal_of(y, targets, top_k, abstain)
         second = via if via is None or isinstance(via, BPDA | EOT | Function) else adapt(via, x, batch_size)
-        return with_adapted(model, x, batch_size, lambda net: self._attack(net, second, x, y, threat, options))
-
-    def _attack(
-        self, model: nn.Module, via: nn.Module | None, x: Pixels, y: Tensor, threat: Threat, options: "_Options"
-    ) -> Result:
-        targets, seed, batch_size, keep_modes, progress = options
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))  # this turns gradients on too
-            for module in (model,) if via is None else (model, via):
-                stack.enter_context(borrowed(module, keep_modes=keep_modes))
-            classes, goal = (y, UNTARGETED) if targets is None else (_as_targets(targets, y), TARGETED)
-            first = place(x[:1], model)
-            threat = threat.for_images(len(x), first)
-            stack.enter_context(seeded_torch(derive_seed("model", seed), first.device))
-            untouched = _draws(first.device)
-            generator = torch.Generator(first.device).manual_seed(derive_seed("attack", seed))
-            real = source = View.of(model, first, batch_size)
-            real.runner.check_classes = partial(require_classes, classes, what="targets" if goal.targeted else "labels")
-            transfer = via is not None and not any(m is model or isinstance(m, Function) for m in via.modules())
-            if via is not None:
-                info = real.info.updated(precision=ModelInfo.of(via, first.device).precision)
-                source = View(via, info, real.runner, exact=transfer)
-            worth_it = (
-                len(x) * getattr(self, "steps", 1) * (4 if first.numel() > LARGE_IMAGE else 1) >= WORTH_OPTIMIZING
-            )
-            view = optimized(source, first, resize=batch_size is None) if worth_it else source
-            real = replace(real, info=view.info) if via is None else real
-            update = stack.enter_context(bar(type(self).__name__, len(x), progress))
-            # Filled in place: small parts that were kept until the end would fragment the heap between the shards.
-            kinds = torch.bool, first.dtype, torch.long
-            success, distance, predictions = (torch.empty(len(x), dtype=kind, device=x.device) for kind in kinds)
-
-            def attack(rows: slice) -> Tensor:
-                shard = as_floats(x[rows]).to(first), classes[rows].to(first.device), threat.select(rows)
-                judge = Judge(real, *shard, goal=goal, smallest=self.smallest)
-                own = Judge(source, *shard, goal=goal, smallest=self.smallest) if transfer else judge
-                if isinstance(threat.radius, Tensor) or threat.radius != 0:
-                    self.run(Job(own, view, generator))
-                if transfer:
-                    judge.keep_clean_mistakes(where(~judge.offer(judge.indices, own.examples)))
-                if not judge.saw_all:
-                    judge.offer_clean(where(judge.fooled < 0))
-                if untouched != _draws(first.device):
-                    judge.rescore()
-                success[rows], predictions[rows] = judge.broken, judge.predictions
-                distance[rows] = threat.measure(judge.examples - judge.images)
-                update(advance=len(judge.images))
-                return judge.examples.to(x.device)
-
-            size = shard_size(first) if self.compacts else min(shard_size(first), view.batch_size)
-            found = map(attack, _shards(len(x), size))
-            on_disk = isinstance(x, DiskTensor)
-            examples = collected(found, getattr(x, "folder", None), in_memory=IN_MEMORY if on_disk else math.inf)
-        return Result(examples, success, distance, predictions, real.runner.passes)
+        call = _Call(self, second, x, y, classes, threat, goal, seed, batch_size, keep_modes, progress)
+        return with_adapted(model, x, batch_size, call.on)
 
     def accept(self, threat: object) -> Threat:
         """Check that this attack can work with a threat.
@@ -246,18 +147,99 @@ class Attack(ABC):
             InputError: It is no threat, is of a norm that the attack does not have, or lacks a radius that it needs.
         """
         threat, name = require_threat(threat), type(self).__name__
-        able = [kind for kind in ATTACKS.values() if isinstance(threat, kind.norms)]
-        if not isinstance(threat, self.norms):
-            raise InputError(
-                f"{name} has no {threat.symbol} form; it takes {' or '.join(kind.__name__ for kind in self.norms)}. "
-                f"For {threat.symbol}, use {', '.join(kind.__name__ for kind in able)}."
-            )
+        for each in threat.members:
+            able = [kind for kind in ATTACKS.values() if isinstance(each, kind.norms)]
+            if not isinstance(each, self.norms):
+                raise InputError(
+                    f"{name} has no {each.symbol} form; it takes {' or '.join(kind.__name__ for kind in self.norms)}. "
+                    f"For {each.symbol}, use {', '.join(kind.__name__ for kind in able)}."
+                )
         if threat.radius is None and not self.smallest:
-            raise InputError(
-                f"{name} needs a radius, such as {type(threat).__name__}(0.1). To find the smallest change, "
-                f"use {', '.join(kind.__name__ for kind in able if kind.smallest)}."
-            )
+            example = f"{type(threat).__name__}({5 if threat.whole_numbers else 0.1})"
+            others = ", ".join(["uf.audit", *(kind.__name__ for kind in able if kind.smallest)])
+            raise InputError(f"{name} needs a radius, such as {example}. To find the smallest change, use {others}.")
         return threat
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of an `attack`, with its checked arguments. `classes` are those that the `goal` is about."""
+
+    attack: Attack
+    via: nn.Module | None
+    images: Pixels
+    labels: Tensor
+    classes: Tensor
+    threat: Threat
+    goal: Goal
+    seed: int
+    batch_size: int | None
+    keep_modes: bool
+    progress: bool
+
+    def on(self, model: nn.Module) -> Result:
+        x, via = self.images, self.via
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))  # this turns gradients on too
+            for module in (model,) if via is None else (model, via):
+                stack.enter_context(borrowed(module, keep_modes=self.keep_modes))
+            first = place(x[:1], model)
+            threat = self.threat.for_images(len(x), first)
+            stack.enter_context(seeded_torch(derive_seed("model", self.seed), first.device))
+            untouched = _draws(first.device)
+            generator = torch.Generator(first.device).manual_seed(derive_seed("attack", self.seed))
+            real, transferred_from, view = self._views(model, first)
+            update = stack.enter_context(bar(type(self.attack).__name__, len(x), self.progress))
+            # Filled in place: small parts that were kept until the end would fragment the heap between the shards.
+            kinds = torch.bool, first.dtype, torch.long, first.dtype
+            success, distance, answers, margins = (torch.empty(len(x), dtype=kind, device=x.device) for kind in kinds)
+
+            def attack(rows: slice) -> Tensor:
+                shard = as_floats(x[rows]).to(first), self.classes[rows].to(first.device), threat.select(rows)
+                judge = Judge(real, *shard, goal=self.goal, smallest=self.attack.smallest)
+                if transferred_from:
+                    own = Judge(transferred_from, *shard, goal=self.goal, smallest=self.attack.smallest)
+                    self._search(Job(own, view, generator))
+                    judge.keep_clean_mistakes(where(~judge.offer(judge.indices, own.examples)))
+                else:
+                    self._search(Job(judge, view, generator))
+                if not judge.saw_all:
+                    judge.offer_clean(where(judge.fooled < 0))
+                if untouched != _draws(first.device):
+                    judge.rescore()
+                success[rows], answers[rows], margins[rows] = judge.broken, judge.predictions, judge.margins
+                distance[rows] = judge.threat.measure(judge.examples - judge.images)
+                update(advance=len(judge.images))
+                return judge.examples.to(x.device)
+
+            size = shard_size(first) if self.attack.compacts else min(shard_size(first), view.batch_size)
+            found, in_memory = map(attack, _shards(len(x), size)), IN_MEMORY if isinstance(x, DiskTensor) else math.inf
+            examples = collected(found, getattr(x, "folder", None), in_memory=in_memory)
+        return Result(examples, success, distance, answers, real.runner.passes, self.labels, margins, self.threat)
+
+    def _views(self, model: nn.Module, first: Tensor) -> tuple[View, View | None, View]:
+        """The view of the model, that of a second model if this is a transfer, and the one to take directions from."""
+        via, real = self.via, View.of(model, first, self.batch_size)
+        source, real.runner.check_classes = real, partial(self.goal.require_fit, self.classes)
+        transfer = via is not None and not any(m is model or isinstance(m, Function) for m in via.modules())
+        if via is not None:
+            info = real.info.updated(precision=ModelInfo.of(via, first.device).precision)
+            source = View(via, info, real.runner, exact=transfer)
+        passes = len(self.images) * getattr(self.attack, "steps", 1) * (4 if first.numel() > LARGE_IMAGE else 1)
+        view = optimized(source, first, resize=self.batch_size is None) if passes >= WORTH_OPTIMIZING else source
+        return replace(real, info=view.info) if via is None else real, source if transfer else None, view
+
+    def _search(self, job: Job) -> None:
+        """In a union, each member is searched in turn. Images that an earlier one broke are left out if they may be."""
+        judge = job.judge
+        if len(judge.threat.members) == 1:
+            if isinstance(judge.threat.radius, Tensor) or judge.threat.radius != 0:
+                self.attack.run(job)
+            return
+        for member in judge.threat.members:
+            if len(index := judge.survivors if getattr(self.attack, "early_stop", False) else judge.indices):
+                self._search(replace(job, judge=(alone := judge.within(member.select(index), index))))
+                judge.offer(index, alone.examples)
 
 
 @dataclass(frozen=True)

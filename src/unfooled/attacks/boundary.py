@@ -13,7 +13,7 @@ from unfooled.attacks.engine import Algorithm, search
 from unfooled.attacks.job import Job
 from unfooled.attacks.minimum_norm import DistanceState, MinimumNorm, fools, tighten
 from unfooled.threats import L2
-from unfooled.threats.geometry import TINY, l2_norm, per_image, unit
+from unfooled.threats.geometry import TINY, l2_norm, per_image, unit, where
 
 GRAINS = (1, 2, 4)  # sizes of the noise's grains, in pixels
 ROUND = 48  # steps between two choices of grains
@@ -79,12 +79,23 @@ def misclassified_starts(job: Job, index: Tensor) -> tuple[Tensor, Tensor]:
     for candidates in pool, noise, noise.round() * noise[:, :, :1, :1]:
         if found.all():
             break
+        if job.judge.threat.mask is not None:
+            _masked_starts(job, index, candidates, starts, found)
+            continue
         scores = job.view.scores(candidates)
         usable = torch.stack([job.margin(scores, c.expand(len(scores))) < 0 for c in classes])[of_row]
         distance = torch.cdist(origin.flatten(1), candidates.flatten(1)).masked_fill_(~usable, torch.inf)
         fresh = usable.any(1) & ~found
         starts[fresh], found = candidates[distance.argmin(1)[fresh]], found | fresh
     return index[found], starts[found]
+
+
+def _masked_starts(job: Job, index: Tensor, candidates: Tensor, starts: Tensor, found: Tensor) -> None:
+    """Behind a mask, a candidate makes another start for each image. Fill in `starts` and `found` from a few."""
+    for candidate in candidates[torch.randperm(len(candidates), generator=job.generator, device=index.device)[:20]]:
+        if len(rows := where(~found)):
+            starts[rows] = job.judge.threat.select(index[rows]).confined(candidate, job.judge.images[index[rows]])
+            found[rows] = fools(job, starts[rows], job.judge.classes[index[rows]])
 
 
 class _State(DistanceState):
@@ -114,7 +125,7 @@ class _RandomWalk(MinimumNorm[_RandomState]):
 
     def init(self, index: Tensor) -> _RandomState:
         state = _RandomState(self.job, index, self.starts)
-        state.threat, state.hits = L2(), state.cost.new_zeros(len(index), 2)
+        state.hits = state.cost.new_zeros(len(index), 2)
         state.sideways = state.inward = torch.full_like(state.cost, 0.01)
         return state
 
@@ -163,7 +174,7 @@ class _GuidedWalk(MinimumNorm[_State]):
 
     def init(self, index: Tensor) -> _State:
         state = _State(self.job, index, self.starts)
-        state.threat, state.checked_cost = L2(), state.cost
+        state.checked_cost = state.cost
         state.normal, state.side = torch.zeros_like(state.x), torch.full_like(state.cost, 0.05)
         return state
 

@@ -94,7 +94,7 @@ class Algorithm(ABC, Generic[State]):
     def differentiate(self, state: State) -> None:
         """Set `scores`, `margin` and `gradient`."""
         state.scores, gradient = self.job.view.gradient(state.x, *self.loss(state))
-        state.gradient = gradient.nan_to_num(0, 0, 0)
+        state.gradient = state.threat.masked(gradient.nan_to_num(0, 0, 0))
         state.margin = self.job.margin(state.scores, state.classes).to(state.x.dtype)
 
     def cost(self, state: State) -> Tensor:
@@ -188,6 +188,7 @@ class _Iteration(Generic[State]):
     def observe(self, state: State, number: int) -> None:
         """Run the model, keep the best points, and mask what is finished. With no finite cost, the latest is best."""
         algorithm, active = self.algorithm, state.active
+        state.x = state.threat.confined(state.x, state.origin)
         algorithm.evaluate(state, number)
         if number == 0:
             state.first_margin = state.margin

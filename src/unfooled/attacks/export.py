@@ -16,7 +16,7 @@ from unfooled.runtime.adapting import Model
 from unfooled.runtime.files import PathLike, write_atomically
 from unfooled.runtime.inputs import as_rows, gathered
 from unfooled.runtime.storage import as_floats, collected, pieces
-from unfooled.threats import Threat
+from unfooled.threats import L2, require_threat
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Export:
 
 
 def export_png(
-    model: Model, images: Any, labels: Any, examples: Any, threat: Threat, folder: PathLike, *, targets: Any = None
+    model: Model, images: Any, labels: Any, examples: Any, threat: Any, folder: PathLike, **goal: Any
 ) -> Export:
     """Write examples as PNG files, and judge what was written.
 
@@ -46,7 +46,7 @@ def export_png(
         examples: An attack's examples.
         threat: The attack's threat. Rounding stays within it.
         folder: Where to write 00000.png, 00001.png and so on.
-        targets: The attack's target classes, if it had any.
+        **goal: The attack's `targets`, `top_k` or `abstain`, if it had any.
 
     Returns:
         The files, and the model's verdict on each.
@@ -64,7 +64,7 @@ def export_png(
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists. Choose another folder, or remove the earlier files.")
 
-    threat = threat.for_images(len(clean), torch.empty(0, device=clean.device))
+    threat = require_threat(threat).for_images(len(clean), as_floats(clean[:1]))
 
     def round_all() -> Iterator[Tensor]:
         for origin, example in zip(map(as_floats, pieces(clean)), map(as_floats, pieces(examples)), strict=True):
@@ -74,7 +74,7 @@ def export_png(
             yield pixels
 
     rounded = collected(round_all(), Path(folder))
-    fooled = NoChange()(model, rounded, labels, threat.with_radius(None), targets=targets).success
+    fooled = NoChange()(model, rounded, labels, L2(), **goal).success
     for path, image in zip(paths, chain.from_iterable(pieces(rounded)), strict=True):
         write_atomically(path, png(image / 255), durable=False)
     distance = torch.tensor(distances, device=fooled.device)

@@ -20,7 +20,7 @@ def _last_iterate(job: Job, steps: int, size: Size) -> None:
             x = threat.project(x, judge.images)
         scores, gradient = job.view.gradient(x, loss, judge.classes)
         if number == 0 and job.view.exact:
-            maybe_wrong = judge.goal.met(scores.argmax(1), judge.classes)
+            maybe_wrong = judge.goal.met(scores, scores.argmax(1), judge.classes)
         x = threat.step(x, gradient.nan_to_num(0, 0, 0), size)
     failed = ~judge.offer(judge.indices, x)
     judge.keep_clean_mistakes(where(failed & maybe_wrong))

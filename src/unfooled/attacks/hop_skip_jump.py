@@ -126,6 +126,8 @@ class Walk:
         return 1 / math.sqrt(self.round)
 
     def _fools(self, x: Tensor, index: Tensor) -> Tensor:
+        if self.judge.threat.mask is not None:
+            x = self.judge.threat.select(index).confined(x, self.judge.images[index])
         return fools(self.job, x, self.judge.classes[index])
 
     def _noise(self, count: int) -> Tensor:
@@ -156,7 +158,8 @@ class Walk:
         """Move each point along its `normal`, by half as much until it still fools. Return how many tries that took."""
         rows, tries = torch.arange(len(self.x), device=self.x.device), 0
         while len(rows) and tries < MOST_HALVINGS:
-            moved = self.judge.threat.step(self.x[rows], normal[rows], size[rows] / 2**tries).clamp_(0, 1)
+            threat = self.judge.threat.select(self.index[rows])
+            moved = threat.step(self.x[rows], normal[rows], size[rows] / 2**tries).clamp_(0, 1)
             fooled = self._fools(moved, self.index[rows])
             self.x[rows] = where_images(fooled, moved, self.x[rows])
             rows, tries = rows[~fooled], tries + 1

@@ -34,7 +34,7 @@ class Judge:
         goal: What counts as fooling the model.
         smallest: Among an image's adversarial examples, keep the nearest and not the strongest.
         draws: How often a random model is run on a proposal. An image is broken when all draws are fooled, and the
-            share that are decides between proposals.
+            share that are decides between proposals. If the threat has no radius, fooling most of the draws is enough.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Judge:
         self.indices = torch.arange(len(images), device=images.device)
         self._examples, self._predictions = images.clone(), classes.clone()
         self._fooled = images.new_full((len(images),), -1)
-        self._cost = torch.full_like(self._fooled, math.inf)
+        self._cost, self._margins = (torch.full_like(self._fooled, math.inf) for _ in range(2))
         self._on_host: np.ndarray | None = np.full(len(images), -1.0)
 
     @property
@@ -77,9 +77,20 @@ class Judge:
         return self._cost
 
     @property
+    def margins(self) -> Tensor:
+        """Each example's margin."""
+        return self._margins
+
+    @property
     def broken(self) -> Tensor:
         """Whether each image has an adversarial example."""
         return self._fooled == 1
+
+    @property
+    def radii(self) -> Tensor:
+        """The size of each image's adversarial example, or infinity. A random model must be fooled on most draws."""
+        sizes = self._cost if self.smallest and self.draws == 1 else self.threat.measure(self._examples - self.images)
+        return sizes.masked_fill(self._fooled <= 0.5, math.inf)
 
     @property
     def survivors(self) -> Tensor:
@@ -92,6 +103,20 @@ class Judge:
         if self._on_host is None:
             self._on_host = self._fooled.double().cpu().numpy().copy()
         return self._on_host
+
+    def within(self, threat: Threat, index: Tensor, *, smallest: bool | None = None) -> "Judge":
+        """Make a judge for some of the images in another threat, which has seen no proposal yet.
+
+        Args:
+            threat: The threat for those images.
+            index: Which images.
+            smallest: Keep the nearest adversarial example. By default it does so if this judge does.
+
+        Returns:
+            The new judge.
+        """
+        shard, nearest = (self.images[index], self.classes[index]), self.smallest if smallest is None else smallest
+        return Judge(self.real, *shard, threat, goal=self.goal, smallest=nearest, draws=self.draws)
 
     def verdict(self, x: Tensor, classes: Tensor, draws: int = 1) -> Verdict:
         """Run the real model, and record nothing.
@@ -113,7 +138,7 @@ class Judge:
         scores = self.real.scores(x)
         top, answer = scores.max(1)
         answer.masked_fill_(top.isnan(), -1)
-        fooled, margin = self.goal.met(answer, classes), self.goal.margin(scores, classes)
+        fooled, margin = self.goal.met(scores, answer, classes), self.goal.margin(scores, classes)
         return Verdict(fooled.to(x.dtype), margin.to(x.dtype), answer)
 
     def _screened(self, x: Tensor, classes: Tensor) -> Verdict:
@@ -142,18 +167,28 @@ class Judge:
             return index.bool()
         threat = self.threat.select(index)
         origin = self.images if index is self.indices else self.images.index_select(0, index)
-        x = proposals.clamp(0, 1) if threat.radius is None else threat.project(proposals, origin)
+        x = (
+            threat.confined(proposals.clamp(0, 1), origin)
+            if threat.radius is None
+            else threat.project(proposals, origin)
+        )
         # NaN is no image, so such a proposal counts as no change.
         x = where_images(x.sum((1, 2, 3)).isfinite(), x.nan_to_num(0, 0, 0).to(origin), origin)
-        fooled, cost, answer = self._screened(x, self.classes[index])
+        fooled, margin, answer = self._screened(x, self.classes[index])
+        if threat.radius is None and self.draws > 1:
+            fooled = (fooled > 0.5).to(fooled)
         broke, before = fooled == 1, self._fooled[index]
-        if self.smallest:
-            cost = torch.where(broke, threat.measure(x - origin), cost)
+        cost = torch.where(broke, threat.measure(x - origin), margin) if self.smallest else margin
         better = (fooled > before) | ((fooled == before) & (cost < self._cost[index]))
         if threat.radius is None:  # a change that fails is of no use: the image stays as it was
             better &= broke | (threat.measure(x - origin) == 0)
         self._examples.index_copy_(0, index, where_images(better, x, self._examples.index_select(0, index)))
-        for whole, part in (self._fooled, fooled), (self._cost, cost), (self._predictions, answer):
+        for whole, part in (
+            (self._fooled, fooled),
+            (self._cost, cost),
+            (self._margins, margin),
+            (self._predictions, answer),
+        ):
             whole.index_copy_(0, index, torch.where(better, part, whole[index]))
         self._on_host, self.saw_all = None, self.saw_all or len(index) == len(self.images)
         return broke
@@ -182,8 +217,8 @@ class Judge:
             draws: How often to run the model.
 
         Returns:
-            The new verdict, which replaces `fooled` and `predictions`.
+            The new verdict, which replaces `fooled`, `margins` and `predictions`.
         """
-        self._fooled, _, self._predictions = verdict = self.verdict(self._examples, self.classes, draws)
+        self._fooled, self._margins, self._predictions = verdict = self.verdict(self._examples, self.classes, draws)
         self._on_host = None
         return verdict

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from unfooled.attacks.engine import Algorithm, AttackState, Found
 from unfooled.attacks.job import Job
-from unfooled.gradients import losses
 from unfooled.threats.geometry import TINY, where, where_images
 
 STEEPER = 4  # how much steeper than the likeliest wrong class's gradient another class's is assumed to be, at most
@@ -34,8 +33,9 @@ class MinimumNorm(Algorithm[State]):
         `state` has them for the likeliest wrong class. Of the other `candidates`, those with over `STEEPER` times its
         margin are skipped. `most` limits the pairs of a row and a class in place of that test, which has to wait.
         """
-        ranked, margins = losses.ranked_others(state.scores, state.classes, max(candidates - 1, 1))
-        if self.job.judge.goal.targeted or ranked.shape[1] == 1:
+        goal = self.job.judge.goal
+        ranked, margins = goal.candidates(state.scores, state.classes, max(candidates - 1, 1))
+        if ranked.shape[1] == 1:
             return state.margin, state.gradient
         margins = margins.to(state.x.dtype).add_(state.margin[:, None] - margins[:, :1].clone()).nan_to_num_(math.inf)
         ratios = (margins[:, 1:] / margins[:, :1]).abs_().masked_fill_(~state.active[:, None], math.inf).flatten()
@@ -43,7 +43,7 @@ class MinimumNorm(Algorithm[State]):
         if not len(pairs):
             return state.margin, state.gradient
         rows, ranks = pairs // (ranked.shape[1] - 1), pairs % (ranked.shape[1] - 1) + 1
-        _, more = self.job.view.gradient(state.x[rows], losses.targeted_loss, state.classes[rows], ranked[rows, ranks])
+        _, more = self.job.view.gradient(state.x[rows], goal.toward, state.classes[rows], ranked[rows, ranks])
         gradients, own = (
             torch.cat([state.gradient, more.nan_to_num(0, 0, 0)]),
             torch.arange(len(state), device=rows.device),
@@ -67,7 +67,7 @@ def fools(job: Job, x: Tensor, classes: Tensor) -> Tensor:
 
 def tighten(job: Job, index: Tensor, examples: Tensor, least: float, halvings: int) -> Tensor:
     """Shrink adversarial `examples` of the images `index` by bisection, to no less than the share `least`."""
-    threat, origin, classes = job.judge.threat, job.judge.images[index], job.judge.classes[index]
+    threat, origin, classes = job.judge.threat.select(index), job.judge.images[index], job.judge.classes[index]
     best, high = examples, threat.measure(examples - origin)
     low = least * high
     for _ in range(halvings if len(index) else 0):

@@ -10,16 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unfooled.attacks.base import Attack, NoChange, Result
+from unfooled.attacks.base import Attack, NoChange
 from unfooled.attacks.job import Job
-from unfooled.errors import InputError, choose, require_size
+from unfooled.attacks.result import Result
+from unfooled.data.pictures import through_jpeg
+from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.runtime.adapting import Model
 from unfooled.runtime.inputs import as_labelled
 from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import L2
 from unfooled.threats.geometry import where
 
-__all__ = ["blur", "brightness", "contrast", "noise", "rotation", "sweep", "translation", "worst_case"]
+__all__ = ["blur", "brightness", "contrast", "jpeg", "noise", "rotation", "sweep", "translation", "worst_case"]
 
 Amount = Any  # a number; for a translation also a pair (right, down)
 
@@ -123,8 +125,25 @@ def blur(images: Tensor, spread: float) -> Tensor:
     return (down @ images @ across.T).clamp_(0, 1)
 
 
+def jpeg(images: Tensor, quality: int) -> Tensor:
+    """Save images as JPEG files, and read them again.
+
+    Args:
+        images: Float images in [0, 1], NCHW, which are grey or RGB.
+        quality: From 1 to 100.
+
+    Returns:
+        The changed images, in [0, 1].
+
+    Raises:
+        InputError: The quality is out of range, or the images are neither grey nor RGB.
+    """
+    require_count("The JPEG quality", quality, most=100)
+    return through_jpeg(images, quality)
+
+
 TRANSFORMATIONS: dict[str, Callable[[Tensor, Amount], Tensor]] = {
-    function.__name__: function for function in (rotation, translation, brightness, contrast, blur, noise)
+    function.__name__: function for function in (rotation, translation, brightness, contrast, blur, noise, jpeg)
 }
 AMOUNTS: dict[str, Sequence[Amount]] = {
     "rotation": (0, 10, 20, 30, 45, 60, 90),
@@ -133,6 +152,7 @@ AMOUNTS: dict[str, Sequence[Amount]] = {
     "contrast": (1, 0.8, 0.6, 0.4, 0.3, 0.2, 0.1),
     "blur": (0, 0.5, 0.75, 1, 1.5, 2, 3),
     "noise": (0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5),
+    "jpeg": (100, 90, 75, 50, 30, 20, 10),
 }
 GRID: dict[str, Sequence[Amount]] = {  # the ranges of Engstrom et al. 2019
     "rotation": (0, -30, 30, -20, 20, -10, 10),
@@ -178,7 +198,8 @@ def worst_case(
         images: A tensor or array, NCHW; or a Dataset or DataLoader.
         labels: A class for each image.
         grid: The amounts to try, by the name of the transformation. They are applied in the order rotation,
-            translation, brightness, contrast, blur, noise. The default turns by up to 30° and moves by up to 3 pixels.
+            translation, brightness, contrast, blur, noise, jpeg. The default turns by up to 30° and moves by up to
+            3 pixels.
         **options: Those of any attack's call, such as `seed`.
 
     Returns:

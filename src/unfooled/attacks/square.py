@@ -11,8 +11,9 @@ from unfooled.attacks.bounded import Bounded, BoundedAttack, BoundedState
 from unfooled.attacks.engine import search
 from unfooled.attacks.job import Job
 from unfooled.threats import L2, Linf, Query
-from unfooled.threats.base import Window
 from unfooled.threats.geometry import l2_norm, per_image
+from unfooled.threats.masks import open_region
+from unfooled.threats.queries import Window
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the patch's area, in a run of 10,000 steps
 
@@ -69,12 +70,16 @@ class GuidedSquare(Square):
     guided = True
 
 
-def search_by_scores(job: Job, index: Tensor, queries: int, *, from_best: bool = False) -> None:
+def search_by_scores(
+    job: Job, index: Tensor, queries: int, *, from_best: bool = False, early_stop: bool = True
+) -> None:
     """Random search in any threat on the images `index`, afresh or, with smaller squares, from their examples."""
     if len(index) and not job.expired:
         sparse = job.judge.threat.sparse  # such a threat's queries make no use of a gradient
         kind, give_up = Square if sparse else GuidedSquare, not (from_best or sparse)
-        attack = kind(queries, 0.3 if from_best else 0.8, early_stop=job.judge.draws == 1, give_up=give_up)
+        attack = kind(
+            queries, 0.3 if from_best else 0.8, early_stop=early_stop and job.judge.draws == 1, give_up=give_up
+        )
         search(_RandomSearch(job, attack, from_best=from_best), index)
 
 
@@ -101,7 +106,7 @@ class _RandomSearch(Bounded[_State]):
         draws = torch.rand(2, attack.steps, 4, generator=job.generator, device=job.generator.device)
         if self.guided:
             draws[0, ::2, :2] = draws[:, ::2, :2].mean(0)
-        self.places = draws[0].tolist()
+        self.places, self.region = draws[0].tolist(), open_region(job.judge.threat.mask)
 
     def init(self, index: Tensor) -> _State:
         state, job = _State(self.job, index), self.job
@@ -116,7 +121,7 @@ class _RandomSearch(Bounded[_State]):
             surprise = state.cost_before - state.margin - (slope * change).sum((1, 2, 3))
             slope.addcmul_(change, per_image(surprise.div_(l2_norm(change).square_()).nan_to_num_(0, 0, 0), change))
         area = self.patch / 2 ** bisect_left(HALVINGS, number / self.steps * 10_000)
-        query = Query(number, area, self.places[number], self.job.generator)
+        query = Query(number, area, self.places[number], self.job.generator, self.region)
         if not self.guided:
             return state.threat.next_query(state.best, state.origin, None, query)[0]
         x, self.tried = state.threat.next_query(state.best, state.origin, state.slope, query)

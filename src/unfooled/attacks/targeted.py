@@ -8,7 +8,7 @@ the threat's. It therefore needs no useful gradient near the clean image, where 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from unfooled.attacks.base import Attack
 from unfooled.attacks.engine import Algorithm, AttackState, search
 from unfooled.attacks.job import Job
 from unfooled.errors import require_size
-from unfooled.gradients import losses
 from unfooled.gradients.soft_activations import SoftActivations, softened
 from unfooled.runtime.view import Loss
 from unfooled.threats import Threat
@@ -68,12 +67,7 @@ class TargetedPGD(Attack):
         judge, scores = job.judge, job.view.scores(job.judge.images)
         if len(job.judge_clean()) and self.width:
             job = replace(job, view=softened(job.view, judge.images, job.generator))
-        ranked = (
-            judge.classes[:, None]
-            if judge.goal.targeted
-            else losses.ranked_others(scores, judge.classes, self.classes)[0]
-        )
-        for targets in ranked.T:
+        for targets in judge.goal.candidates(scores, judge.classes, self.classes)[0].T:
             index = judge.survivors
             attack_targets(job, index, targets[index], self, scores.argmax(1))
 
@@ -86,15 +80,18 @@ def attack_targets(
     `answers` holds the view's class for each of the job's clean images; starts in the target class are chosen by it.
     Returns each row's lowest margin over its target, which is negative if any wrong class won.
     """
-    return search(_Algorithm(job, settings, targets, answers), index, repeats=repeats).cost
+    return search(TargetedSearch(job, settings, targets, answers), index, repeats=repeats).cost
 
 
-class _State(AttackState):
+class TargetedState(AttackState):
     target: Tensor
     first_radius: Tensor
     trend: Tensor  # the running mean of the gradients
     signs: Tensor  # of the last gradient
     damping: Tensor  # each pixel's share of the step size
+
+
+State = TypeVar("State", bound=TargetedState)
 
 
 def _patched(job: Job, threat: Threat, best: Tensor, origin: Tensor) -> Tensor:
@@ -112,7 +109,7 @@ def _patched(job: Job, threat: Threat, best: Tensor, origin: Tensor) -> Tensor:
     return threat.project(torch.where(inside, patch, best), origin)
 
 
-def _in_target_class(job: Job, state: _State, answers: Tensor) -> Tensor:
+def _in_target_class(job: Job, state: TargetedState, answers: Tensor) -> Tensor:
     """For each row one of the nearest images of its target class or, where there is none, noise."""
     images = job.judge.images
     distances = torch.cdist(state.origin.flatten(1), images.flatten(1))
@@ -121,19 +118,23 @@ def _in_target_class(job: Job, state: _State, answers: Tensor) -> Tensor:
     return where_images(nearest.isinf(), uniform_noise(state.origin, job.generator).abs_(), images[chosen])
 
 
-class _Algorithm(Algorithm[_State]):
+class TargetedSearch(Algorithm[State]):
     """A row's cost is its margin over its target class, or over the best class once the image is misclassified."""
 
     def __init__(self, job: Job, settings: TargetedPGD, targets: Tensor, answers: Tensor) -> None:
         super().__init__(job, settings.steps)
-        self.settings, self.targets, self.answers = settings, targets, answers
+        self.settings, self.targets, self.answers, self.toward = settings, targets, answers, job.judge.goal.toward
         self.early_stop = job.judge.draws == 1  # one draw's mistake is no place to stop
         self.damped = job.judge.threat.separable and self.early_stop and settings.steps >= FEWEST_DAMPED_STEPS
         self.shrinks = settings.start == "target" or settings.first_radius > 1
         self.outside = settings.start == "target"  # the present point lies outside the threat, so it does not count
 
-    def init(self, index: Tensor) -> _State:
-        job, start, state = self.job, self.settings.start, _State(self.job, index)
+    def init(self, index: Tensor) -> State:
+        return self.started(cast(State, TargetedState(self.job, index)))
+
+    def started(self, state: State) -> State:
+        """`state`, whose threat has a radius, at the starting points."""
+        job, start, index = self.job, self.settings.start, state.index
         threat, state.target = state.threat, self.targets
         state.first_radius = torch.zeros_like(state.cost) + self.settings.first_radius * threat.radii
         if start == "random":
@@ -143,29 +144,26 @@ class _Algorithm(Algorithm[_State]):
         elif start == "patched":
             state.x = _patched(job, threat, job.judge.examples[index], state.origin)
         elif start == "target":
-            state.x = _in_target_class(job, state, self.answers)
+            state.x = threat.confined(_in_target_class(job, state, self.answers), state.origin)
             state.first_radius = threat.measure(state.x - state.origin).clamp_min(threat.radii)
         return state
 
-    def loss(self, state: _State) -> tuple[Loss, *tuple[Tensor, ...]]:
-        return (
-            super().loss(state) if self.job.judge.goal.targeted else (losses.targeted_loss, state.classes, state.target)
-        )
+    def loss(self, state: State) -> tuple[Loss, *tuple[Tensor, ...]]:
+        return self.toward, state.classes, state.target
 
-    def evaluate(self, state: _State, number: int) -> None:
+    def evaluate(self, state: State, number: int) -> None:
         if isinstance(model := self.job.view.model, SoftActivations):
             model.width = self.settings.width * (1 - number / (SOFT_SHARE * self.steps))
         super().evaluate(state, number)
 
-    def cost(self, state: _State) -> Tensor:
+    def cost(self, state: State) -> Tensor:
         if self.outside:
             state.margin = torch.full_like(state.margin, math.inf)
-        if self.outside or self.job.judge.goal.targeted:
             return state.margin
-        margin = losses.targeted_loss(state.scores, state.target, state.classes).to(state.margin.dtype).nan_to_num(0)
+        margin = self.toward(state.scores, state.classes, state.target).neg_().to(state.margin.dtype).nan_to_num(0)
         return torch.where(state.margin < 0, state.margin, margin)
 
-    def step(self, state: _State, number: int) -> Tensor:
+    def step(self, state: State, number: int) -> Tensor:
         settings, done, eps = self.settings, number / self.steps, state.threat.radii
         last = LAST_DAMPED_STEP if self.damped else LAST_STEP
         size = eps * (last + (settings.first_step - last) * (1 + math.cos(math.pi * done)) / 2)
@@ -185,7 +183,7 @@ class _Algorithm(Algorithm[_State]):
         return threat.ascend(state.x, gradient, size, state.origin, done)
 
     @staticmethod
-    def _damped_signs(state: _State, signs: Tensor, number: int) -> Tensor:
+    def _damped_signs(state: State, signs: Tensor, number: int) -> Tensor:
         """A pixel's step shrinks to 0.7 of itself when its sign flips, and otherwise grows back by 1.2, as in Rprop.
 
         Pixels whose best value lies inside their range then settle there, while the others keep their long steps.

@@ -1,16 +1,13 @@
 """The input transformations that Dean and Sarkar discuss. None is a real defence; they are there to compare with."""
 
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
-from unfooled.data.pictures import to_bytes
+from unfooled.data.pictures import through_jpeg
 from unfooled.errors import InputError, require_count, require_size
 from unfooled.gradients import stand_ins
 from unfooled.gradients.stand_ins import with_gradient_of
@@ -134,17 +131,8 @@ class JPEG(Filtered):
         require_count("quality", quality, most=100)
         self.quality = quality
 
-    def _compressed(self, pixels: Tensor) -> Tensor:
-        Image.fromarray(pixels.squeeze(2).numpy()).save(buffer := io.BytesIO(), "JPEG", quality=self.quality)
-        return torch.from_numpy(np.array(Image.open(buffer, formats=["JPEG"]))).view(pixels.shape)
-
     def filter(self, x: Tensor) -> Tensor:
-        if x.shape[1] not in (1, 3):
-            raise InputError(f"JPEG takes grey or RGB images, and these have {x.shape[1]} channels.")
-        pixels = to_bytes(x.detach().clamp(0, 1)).permute(0, 2, 3, 1).contiguous().cpu()
-        with torch._C.DisableTorchFunction():  # the audit's tracer need only see the input and the output
-            decoded = torch.stack([self._compressed(image) for image in pixels]).permute(0, 3, 1, 2).contiguous()
-        return with_gradient_of(decoded.to(x) / 255, x)
+        return with_gradient_of(through_jpeg(x, self.quality), x)
 
 
 class RandomResize(Filtered):

@@ -3,10 +3,11 @@
 from unfooled.evaluation.auditing import audit
 from unfooled.evaluation.comparison import Comparison, Difference, compare
 from unfooled.evaluation.paper_table import Evaluation, EvaluationRow, evaluate
-from unfooled.evaluation.report import Check, Finding, Point, Report, StageRecord
+from unfooled.evaluation.records import Check, Corruption, Finding, MaskRecord, Part, Point, StageRecord
+from unfooled.evaluation.report import Report
 from unfooled.evaluation.state import AuditState, Stage
 
-__all__ = ["Check", "Finding", "Point", "Report", "StageRecord", "audit"]
+__all__ = ["Check", "Corruption", "Finding", "MaskRecord", "Part", "Point", "Report", "StageRecord", "audit"]
 __all__ += ["Comparison", "Difference", "compare"]
 __all__ += ["AuditState", "Stage"]
 __all__ += ["Evaluation", "EvaluationRow", "evaluate"]

@@ -22,7 +22,6 @@ from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.scheduler import Scheduler
 from unfooled.evaluation.stage_log import broken_count
 from unfooled.evaluation.state import AuditState, Stage
-from unfooled.gradients import losses
 from unfooled.runtime.view import View
 from unfooled.threats.geometry import where
 
@@ -52,12 +51,18 @@ class LateBlackBoxAttacks(BlackBoxAttacks):
             super().run(state)
 
 
+def with_budget(state: AuditState) -> Job:
+    """The state's job, which ends after the black-box attacks' queries unless the caller has set a budget."""
+    if state.job.count_queries:
+        return state.job
+    runner = state.job.view.runner
+    last = runner.passes.forward + int(state.queries * len(state.judge.images))
+    return replace(state.job, count_queries=lambda: runner.passes.forward, last_query=last)
+
+
 class _Searches:
     def __init__(self, state: AuditState) -> None:
-        self.state, self.judge, self.job, runner = state, state.judge, state.job, state.job.view.runner
-        if self.job.count_queries is None:
-            last = runner.passes.forward + int(state.queries * len(self.judge.images))
-            self.job = replace(self.job, count_queries=lambda: runner.passes.forward, last_query=last)
+        self.state, self.judge, self.job = state, state.judge, with_budget(state)
         self.budget = self.job.queries_left
 
     @contextmanager
@@ -83,7 +88,10 @@ class _Searches:
                 replace(self.job, view=state.substitute, slack=None), state.schedule, state.log, " on a substitute"
             ).run()
         self._note_progress()
-        if state.plan.model.gives != "decisions":
+        if judge.threat.whole_numbers:  # which pixels to change is no matter of slopes or of distances
+            self._squares(0.6)
+            self._squares(0.4, from_best=True)
+        elif state.plan.model.gives != "decisions":
             self._by_scores()
         elif judge.draws == 1:
             self._by_decisions()
@@ -147,7 +155,8 @@ class _Searches:
 
     def _nearest_first(self, index: Tensor, x: Tensor) -> Tensor:
         """The order of the walks whose images survive. One that lags behind another of its image is put back."""
-        distances = self.judge.threat.measure(x - self.judge.images[index])
+        threat = self.judge.threat.select(index)
+        distances = threat.measure(x - self.judge.images[index]) / threat.radii
         nearest = torch.full_like(self.judge.cost, math.inf).scatter_reduce_(0, index, distances, "amin")
         order = (distances * (distances / nearest[index]) ** 2).argsort(stable=True)
         return order[~self.judge.broken[index[order]]]
@@ -165,15 +174,15 @@ def _starts(job: Job, substitute: View | None, classes: int) -> tuple[Tensor, Te
     origin, labels = judge.images[index], judge.classes[index]
     if substitute is None:
         return found[0]
-    for targets in losses.ranked_others(substitute.scores(origin), labels, classes)[0].T:
+    for targets in judge.goal.candidates(substitute.scores(origin), labels, classes)[0].T:
         x, rows = origin.clone(), torch.arange(len(index), device=index.device)
         normal = torch.zeros_like(x)
         for radii in 2, 4, 8, 16, 32:
             if len(rows):
-                normal[rows] += substitute.gradient(x[rows], losses.targeted_loss, labels[rows], targets[rows])[
-                    1
-                ].nan_to_num(0, 0, 0)
-                x[rows] = judge.threat.step(origin[rows], normal[rows], radii * judge.threat.eps).clamp_(0, 1)
+                _, gradient = substitute.gradient(x[rows], judge.goal.toward, labels[rows], targets[rows])
+                normal[rows] += gradient.nan_to_num(0, 0, 0)
+                threat = judge.threat.select(index[rows])
+                x[rows] = threat.step(origin[rows], normal[rows], radii * threat.radii).clamp_(0, 1)
                 rows = rows[~fools(job, x[rows], labels[rows])]
         fooled = where(torch.ones_like(index, dtype=torch.bool).index_fill_(0, rows, False))
         found.append((index[fooled], x[fooled], normal[fooled]))

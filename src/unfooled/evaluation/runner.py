@@ -9,11 +9,10 @@ import torch
 from unfooled.evaluation.diagnostics.diagnosis import diagnose
 from unfooled.evaluation.diagnostics.plan import Plan
 from unfooled.evaluation.diagnostics.views import ViewBuilder
-from unfooled.evaluation.report import StageRecord
+from unfooled.evaluation.records import StageRecord
 from unfooled.evaluation.sampling import sampled_share
 from unfooled.evaluation.settings import AuditSettings
-from unfooled.evaluation.shard import ShardAudit, ShardResult, ShardStats, Verdicts
-from unfooled.evaluation.stages import stages_for
+from unfooled.evaluation.shard import Shard, ShardAudit, ShardResult, ShardStats, Verdicts
 from unfooled.evaluation.store import Store
 from unfooled.evaluation.subject import Subject
 from unfooled.evaluation.substitute import Substitute
@@ -40,6 +39,8 @@ class AuditRunner:
         self.subject, self.settings, self.group, self.store = subject, settings, group, store
         self.done, self.stats, self._first_passes = 0, list[ShardStats](), subject.real.runner.passes
         images, sample = subject.images, subject.sample
+        self.threats = [[each.for_images(len(subject), sample) for each in radii] for radii in settings.threats]
+        self.probed_threat = settings.probed_threat(sample)
         self.examples: Pixels | None = None
         if store is None and not isinstance(images, DiskTensor):
             self.examples = torch.empty(images.shape, dtype=sample.dtype)
@@ -56,7 +57,7 @@ class AuditRunner:
     def _get_plan(self, random: bool) -> Plan:
         if self.store and (plan := self.store.load_plan()):
             return plan
-        plan = diagnose(self.subject, self.settings.threats[0], self.settings.schedule, self.settings.seed, random)
+        plan = diagnose(self.subject, self.probed_threat, self.settings.schedule, self.settings.seed, random)
         if self.store:
             self.store.save_plan(plan)
         return plan
@@ -69,7 +70,7 @@ class AuditRunner:
         meter, substitute = subject.meter, self._substitute(real) if plan.black_box else None
         asked = meter.count if meter else 0
         before, images = real.runner.passes, subject.read(torch.tensor(plan.images))[0]
-        builder = ViewBuilder(subject, plan.model, images, self.settings.threats[0], schedule.draws)
+        builder = ViewBuilder(subject, plan.model, images, self.probed_threat, schedule.draws)
         views = {each: builder.for_attacks(each) for each in (*plan.views, *plan.spares)}
         passes = self._first_passes + plan.passes + (real.runner.passes - before)
         record = StageRecord(name="diagnosis", passes=passes.total, breaks=0)
@@ -85,9 +86,11 @@ class AuditRunner:
             fast=fast,
             plan=plan,
             views=views,
-            schedule=schedule.brief() if plan.brief else schedule,
-            stages=stages_for(plan, self.settings.extra_stages, sampled_share(len(subject), schedule.resolution)),
-            threats=self.settings.threats,
+            schedule=schedule,
+            extra_stages=self.settings.extra_stages,
+            checked_share=sampled_share(len(subject), schedule.resolution),
+            goal=subject.goal,
+            corruptions=self.settings.corruptions,
             interruptible=self.store is not None and self.group.size == 1,
             substitute=substitute.view(subject, images) if substitute else None,
             meter=meter,
@@ -130,19 +133,22 @@ class AuditRunner:
     def _stored(self, number: int) -> ShardResult | None:
         if not (self.store and (result := self.store.load_shard(number))):
             return None
-        stored = result.examples, result.verdicts.robust[:, 0], self.draws, number * self.subject.shard_size
+        right = result.verdicts.robust[:, 0] if self.settings.scores_examples(self.subject.goal) else None
+        stored = result.examples, result.verdicts.predictions, right, self.draws, number * self.subject.shard_size
         if not self.group.on_main(partial(self.subject.confirms, *stored)):
             raise self.store.refusal("model")
         return result
 
     def _audit_shard(self, auditor: ShardAudit, number: int) -> ShardResult:
         subject, seed = self.subject, self.settings.seed
-        x, y = subject.read(slice(number * subject.shard_size, (number + 1) * subject.shard_size))
+        x, y = subject.read(rows := slice(number * subject.shard_size, (number + 1) * subject.shard_size))
+        threats = [[each.select(rows) for each in radii] for radii in self.threats]
+        shard = Shard(x, y, subject.goal_classes[rows].to(y), threats)
         # Each shard gets its share of the time that is left, so that a limit leaves no image untouched.
         now, share = time.monotonic(), min(1, self.group.size * len(x) / (len(subject) - self.done))
         generator = torch.Generator(subject.device).manual_seed(derive_seed("attack", seed, number))
         with seeded(derive_seed("model", seed, number), subject.device):
-            return auditor.run(x, y, generator, now + (self.settings.deadline - now) * share)
+            return auditor.run(shard, generator, now + (self.settings.deadline - now) * share)
 
     def _add(self, result: ShardResult) -> None:
         rows = slice(self.done, self.done + len(result.examples))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from unfooled.evaluation.diagnostics.checks import Reason, check
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 
 RISK = 0.05  # the chance that a sample is clean although more images can be broken than the check rules out
 
@@ -22,6 +22,7 @@ class SelfCheckResult(BaseModel):
     sampled: int = 0
     broken: int = 0
     passes: int = 0
+    fall: float | None = None  # with no radius: by what share its attacks lowered the sample's curve, on average
     black_box_wins: float = 0  # the share of the first sample on which a short black-box search beat the gradients
 
     @property
@@ -60,7 +61,10 @@ def self_check_outcome(results: Sequence[SelfCheckResult], images: int, *, most_
         "samples": max(each.samples for each in results),
         "points": 100 * missed / images,
     }
-    share = (missed if clean else survivors) / images
+    share, facts["gains"] = (missed if clean else survivors) / images, Reason.BROKE_IMAGES
+    if falls := [each.fall * each.sampled for each in results if each.fall is not None]:
+        share, facts["gains"] = sum(falls) / max(sampled, 1), Reason.LOWERED_CURVE
+        facts |= {"outcome": Reason.STEADY_CURVE, "points": 100 * share}
     return [
         check("white-box-wins", not wins.gradients_mislead, wins.black_box_wins),
         check("self-check", clean, share, sampled=sampled, survivors=survivors, **facts),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from unfooled.attacks.targeted import TargetedPGD
+from unfooled.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Schedule:
         most_checks: How many samples the self-check may draw before the audit gives up on being trusted.
         draws: Of a random model, per gradient. Four times as many choose an example, and eight times as many score it.
         queries: Per image, where there is no gradient to follow.
+        worthwhile: With no radius, a round goes on while each of its steps lowers an image's curve by this much.
         before: Spent first, so that more effort never finds less.
     """
 
@@ -55,11 +57,45 @@ class Schedule:
     most_checks: int
     draws: int
     queries: int
+    worthwhile: float
     before: "Schedule | None" = None
 
     def brief(self) -> "Schedule":
         """The first steps and the first round alone."""
         return replace(self, rounds=self.rounds[:1], most_restarts=0, before=None)
+
+    def suiting(self, threat: Threat) -> "Schedule":
+        """The same effort for this kind of threat, with or without a radius."""
+        schedule = self.for_pixels() if threat.whole_numbers else self.sparse() if threat.sparse else self
+        return schedule.with_no_radius(sparse=threat.sparse) if threat.radius is None else schedule
+
+    def with_no_radius(self, *, sparse: bool) -> "Schedule":
+        """Every image is then close to breaking, so the rounds refine more, and look at more classes."""
+        before = self.before and self.before.with_no_radius(sparse=sparse)
+        if sparse:
+            return replace(self, patience=min(self.patience, len(self.restarts)), before=before)
+        return replace(
+            self,
+            first_steps=TargetedPGD(2 * self.first_steps.steps, 1.5, width=1.6),
+            rounds=(MORE_CLASSES, SHORT_REFINEMENT),
+            restarts=(*self.restarts, *NO_RADIUS_RESTARTS) if before else NO_RADIUS_RESTARTS,
+            patience=self.patience + 1,
+            before=before,
+        )
+
+    def for_pixels(self) -> "Schedule":
+        """The same effort for L0 and patches, where momentum keeps the choice of pixels from going back and forth."""
+        return replace(
+            self,
+            first_steps=TargetedPGD(2 * self.first_steps.steps, 1.5, width=2.2, momentum=0.6),
+            rounds=PIXEL_ROUNDS[: len(self.rounds)],
+            restarts=PIXEL_RESTARTS,
+            patience=2 * self.patience,
+            most_restarts=2 * self.most_restarts,
+            first_wave=min(3 * self.first_wave, 0.2),
+            check=PIXEL_CHECK[: len(self.check)],
+            before=self.before and self.before.for_pixels(),
+        )
 
     def sparse(self) -> "Schedule":
         """The same effort for a sparse threat, such as L1, whose many local optima only many restarts get past."""
@@ -98,6 +134,40 @@ BEST_RESTART = Round("restart from the best point", 1, TargetedPGD(24, 2, width=
 OVER_DRAWS = Round("refinement over draws", 2, TargetedPGD(30, 0.6, width=0, momentum=0.8, start="best"))
 FROM_TARGET = Round("from the target class", 2, TargetedPGD(24, 1.2, width=0, start="target"))
 
+SHORT_REFINEMENT = Round("refinement", 1, TargetedPGD(10, 0.4, width=0, momentum=0.5, start="best"))
+NO_RADIUS_RESTARTS = (
+    Round("small steps from the best point", 1, TargetedPGD(20, 0.8, width=0.8, momentum=0.5, start="best")),
+    replace(RESTART, targets=3),
+    Round("refinement with momentum", 1, TargetedPGD(16, 0.4, width=0, momentum=0.7, start="best")),
+    replace(PATCH_RESTARTS, repeats=2),
+    replace(SHRINKING, targets=3),
+    Round("refinement with narrow smoothing", 1, TargetedPGD(16, 0.4, width=0.3, start="best")),
+    BEST_RESTART,
+    FROM_TARGET,
+)
+
+PIXEL_ROUNDS = (
+    Round("wide smoothing", 2, TargetedPGD(16, 1.5, width=3, momentum=0.7)),
+    Round("narrow smoothing", 1, TargetedPGD(16, 1.5, width=0.5, momentum=0.7)),
+    Round("all classes", 9, TargetedPGD(12, 1.5, width=1.6, momentum=0.7), broad=True),
+    Round("refinement", 1, TargetedPGD(10, 0.5, width=0, momentum=0.5, start="best")),
+)
+PIXEL_RESTARTS = (
+    Round("random restart", 3, TargetedPGD(20, 1.5, width=2.2, momentum=0.7, start="random")),
+    Round("restart from the best point", 1, TargetedPGD(20, 1, width=1, momentum=0.5, start="best")),
+    Round("shrinking radius", 2, TargetedPGD(24, 1.5, width=1.6, momentum=0.7, first_radius=2, start="random")),
+    Round("short restarts", 1, TargetedPGD(6, 1.5, width=1, momentum=0.3, start="random"), repeats=6),
+    Round("restart on true gradients", 2, TargetedPGD(20, 1.5, width=0, momentum=0.8, start="random")),
+    Round("from the target class", 2, TargetedPGD(24, 1.2, width=1, momentum=0.5, start="target")),
+)
+PIXEL_CHECK = (
+    replace(PIXEL_RESTARTS[0], targets=2),
+    replace(PIXEL_RESTARTS[5], targets=1),
+    Round("all classes", 9, TargetedPGD(5, 1.5, width=3, momentum=0.5, start="random")),
+    replace(PIXEL_RESTARTS[3], repeats=3),
+    replace(PIXEL_RESTARTS[4], targets=1),
+)
+
 _SPARSE_REFINEMENT = Round("refinement", 1, TargetedPGD(15, 0.25, width=0, momentum=0.5, start="best"))
 SPARSE_ROUNDS = (
     _shrinking(WIDE),
@@ -134,6 +204,7 @@ QUICK = Schedule(
     most_checks=6,
     draws=2,
     queries=500,
+    worthwhile=1.5e-4,
 )
 STANDARD = Schedule(
     targets=9,
@@ -150,6 +221,7 @@ STANDARD = Schedule(
     most_checks=8,
     draws=4,
     queries=3000,
+    worthwhile=3e-5,
 )
 THOROUGH = Schedule(
     targets=19,
@@ -175,6 +247,7 @@ THOROUGH = Schedule(
     most_checks=12,
     draws=8,
     queries=10_000,
+    worthwhile=5e-6,
     before=STANDARD,
 )
 EFFORTS = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}

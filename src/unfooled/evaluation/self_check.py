@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unfooled.attacks.job import Job
 from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.sampling import SelfCheckResult
-from unfooled.evaluation.schedule import RESTART
+from unfooled.evaluation.schedule import RESTART, Round
 from unfooled.evaluation.scheduler import Scheduler
 from unfooled.evaluation.state import AuditState, Stage
 
@@ -35,25 +36,33 @@ class SelfCheck(Stage):
             state.self_check = None if state.job.expired else result
 
 
-class _Sampling:
+def gradient_attacks(state: AuditState) -> list[tuple[Scheduler, Round]]:
     """The plan's views get all the check's gradient attacks, and those that seemed weaker get one each."""
+    full = 1 if state.plan.model.random else len(state.schedulers)  # a random model's views are costly
+    spares = [*state.schedulers[full:], *map(state.scheduler, state.plan.spares)]
+    return [
+        *((scheduler, each) for scheduler in state.schedulers[:full] for each in state.schedule.check),
+        *((scheduler, RESTART) for scheduler in spares),
+    ]
 
+
+def random_sample(job: Job, images: np.ndarray, size: float) -> np.ndarray:
+    """At most `size` of the `images`, rounded up."""
+    order = torch.randperm(len(images), generator=job.generator, device=job.generator.device).tolist()
+    return np.sort(images[order[: math.ceil(size)]])
+
+
+class _Sampling:
     def __init__(self, state: AuditState) -> None:
         self.state, self.job, self.schedule, self.log = state, state.job, state.schedule, state.log
-        full = 1 if state.plan.model.random else len(state.schedulers)  # a random model's views are costly
-        spares = [*state.schedulers[full:], *map(state.scheduler, state.plan.spares)]
-        self.gradient_attacks = [
-            *((scheduler, each) for scheduler in state.schedulers[:full] for each in self.schedule.check),
-            *((scheduler, RESTART) for scheduler in spares),
-        ]
+        self.gradient_attacks = gradient_attacks(state)
 
     def run(self, share: float) -> SelfCheckResult:
         judge, result = self.job.judge, SelfCheckResult()
         while result.samples < self.schedule.most_checks and not self.job.expired:
-            survivors, device = np.flatnonzero(judge.fooled_on_host < 1), judge.images.device
-            order = torch.randperm(len(survivors), generator=self.job.generator, device=device).tolist()
+            survivors = np.flatnonzero(judge.fooled_on_host < 1)
             # Few survivors are no reason to spend less: they are most often those of a model that is hard to attack.
-            sample = np.sort(survivors[order[: math.ceil(share * max(len(survivors), len(judge.images) / 2))]])
+            sample = random_sample(self.job, survivors, share * max(len(survivors), len(judge.images) / 2))
             before, result.passes = judge.fooled_on_host[sample], 0
             follow_ups = self._attack(sample, result) if len(sample) else []
             result.samples, result.survivors, result.sampled = result.samples + 1, len(survivors), len(sample)
@@ -100,10 +109,11 @@ class _Sampling:
         """Where gradients work, a short search without them gets nowhere near the `margins` that they reached.
 
         If the model changes its scores after its decision, a lower margin means nothing, and only successes count.
+        So it is where whole pixels change: a gradient says little about so long a step, and luck often does better.
         """
         judge = self.job.judge
         better = judge.fooled_on_host[sample] - fooled > 0.5
-        if judge.draws == 1 and not self.state.plan.altered_scores:
+        if judge.draws == 1 and not (self.state.plan.altered_scores or judge.threat.whole_numbers):
             gained = self.state.clean_margins[sample] - margins
             slack = 0 if self.job.slack is None else self.job.slack
             better |= (margins - judge.cost[sample] > 0.1 * gained + slack).cpu().numpy()

@@ -1,5 +1,6 @@
 """Auditing one shard of images. Its result depends on nothing but the plan, the shard and its seed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,29 +9,44 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from unfooled.attacks.goals import UNTARGETED, Goal
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
+from unfooled.evaluation.corruptions import corruptions_for
 from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.plan import Plan, Surrogate
-from unfooled.evaluation.report import StageRecord
+from unfooled.evaluation.radius_stages import radius_stages
+from unfooled.evaluation.records import StageRecord
 from unfooled.evaluation.sampling import SelfCheckResult
 from unfooled.evaluation.schedule import Schedule
 from unfooled.evaluation.stage_log import StageLog
+from unfooled.evaluation.stages import stages_for
 from unfooled.evaluation.state import AuditState, Stage
 from unfooled.runtime.metering import Meter
 from unfooled.runtime.runner import Passes
 from unfooled.runtime.view import View
-from unfooled.threats import Threat
-from unfooled.threats.geometry import where
+from unfooled.threats import L2, Threat
+from unfooled.threats.geometry import TINY, where
 
 RESERVE = 10  # queries for each image and draw, for the step under way when a budget runs out, and for the scoring
+STRETCHES = 1.0001, 1.001, 1.01, 1.1  # of a smallest example that lies too near the boundary to fool every batch
+
+
+class Shard(NamedTuple):
+    """Images, their labels, the classes that the goal is about, and their threats, as `AuditSettings` orders them."""
+
+    images: Tensor
+    labels: Tensor
+    classes: Tensor
+    threats: Sequence[Sequence[Threat]]
 
 
 class ShardStats(BaseModel):
-    """How a shard's audit went. `self_check` is that of the largest radius."""
+    """How a shard's audit went. `stages` and `self_checks` are those of each threat's largest radius."""
 
     stages: list[StageRecord] = []
-    self_check: SelfCheckResult | None = None
+    found_by: list[str | None] = []
+    self_checks: list[SelfCheckResult] = []
     passes: Passes = Passes()
     progress: list[tuple[float, float]] = []  # of black-box attacks: queries for each image, and the images broken
     complete: bool = True
@@ -41,12 +57,19 @@ class ShardStats(BaseModel):
 
 
 class Verdicts(NamedTuple):
-    """For each image. `clean` and `robust` are shares of right answers; `robust` has a column for each radius."""
+    """For each image. `clean`, `robust` and `corrupted` are shares of right answers.
+
+    `robust` has a column for the whole audit, and then one for each threat. `corrupted` has one for each corruption.
+    """
 
     clean: Tensor
     robust: Tensor
+    corrupted: Tensor
     clean_predictions: Tensor
     predictions: Tensor
+    clean_margins: Tensor
+    margins: Tensor
+    radii: Tensor
 
 
 @dataclass(frozen=True)
@@ -58,7 +81,7 @@ class ShardResult:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardAudit:
-    """`threats` go from the largest radius to the smallest. `fast` is the optimised copy of `real`.
+    """What all shards share. `fast` is the optimised copy of `real`.
 
     Black-box attacks may make so many `queries` for each image, and if a `meter` counts, so may the whole shard.
     If `interruptible`, Ctrl-C ends the attacks as a time limit would, and what they have found is still scored.
@@ -69,8 +92,10 @@ class ShardAudit:
     plan: Plan
     views: Mapping[Surrogate, View]
     schedule: Schedule
-    stages: Sequence[Stage]
-    threats: Sequence[Threat]
+    extra_stages: Sequence[Stage]
+    checked_share: float
+    goal: Goal
+    corruptions: bool
     interruptible: bool
     substitute: View | None
     meter: Meter | None
@@ -81,67 +106,174 @@ class ShardAudit:
         """How often the final examples are scored."""
         return 8 * self.schedule.draws if self.plan.model.random else 1
 
-    def run(self, images: Tensor, labels: Tensor, generator: torch.Generator, deadline: float) -> ShardResult:
-        runner = self.real.runner
-        stats, before, meter = ShardStats(), runner.passes, self.meter
-        end = meter.count + self.queries * len(images) if meter else 0
+    def run(self, shard: Shard, generator: torch.Generator, deadline: float) -> ShardResult:
+        return _Run(self, shard, generator, deadline).result()
 
-        def start(index: Tensor | slice, threat: Threat) -> AuditState:
-            judge = Judge(self.real, images[index], labels[index], threat, draws=max(self.draws // 2, 1))
-            judge.offer_clean(judge.indices)
-            job = Job(judge, replace(self.fast, exact=not self.plan.model.random), generator, deadline=deadline)
-            if meter:  # the radii that are left share the queries that are
-                share = (end - meter.count) / (len(self.threats) - self.threats.index(threat))
-                job.count_queries = lambda: meter.count
-                job.last_query = int(meter.count + share) - RESERVE * self.draws * len(judge.images)
-            log = StageLog(judge)
-            return AuditState(
-                job, judge.cost.clone(), self.plan, self.views, self.schedule, log, self.queries, self.substitute
-            )
 
-        state = start(slice(None), self.threats[0])
-        judge = state.judge
-        clean, clean_predictions = 1 - judge.fooled, judge.predictions.clone()
-        if self.plan.model.random:
-            fooled, _, clean_predictions = judge.verdict(images, labels, self.draws)
-            clean = 1 - fooled
-        self._attack(state, stats)
-        stats.progress = [((passes - before.forward) / len(images), broken) for passes, broken in state.progress]
-        robust, examples = [1 - judge.fooled], judge.examples
-        for threat in self.threats[1:]:
-            # An image that is robust at a larger radius is so at this one. The others start from their last example.
-            index, right = where((robust[-1] < 1) & (clean > 0)), torch.minimum(robust[-1], clean)
-            if len(index) and not stats.turned_out_random:
-                smaller = start(index, threat)
-                smaller.judge.offer(smaller.judge.indices, examples[index])
-                self._attack(smaller, stats)
-                right[index], examples = 1 - smaller.judge.fooled, examples.index_copy(0, index, smaller.judge.examples)
-            robust.append(right)
-        stats.stages, stats.self_check, stats.passes = state.log.records, state.self_check, runner.passes - before
+class _Found(NamedTuple):
+    """What was found in one threat at one radius, for each of the shard's images.
+
+    `right` is scored on fresh draws, and `chosen_by` on those that chose the example. `stages` are places in a log.
+    """
+
+    right: Tensor
+    chosen_by: Tensor
+    examples: Tensor
+    predictions: Tensor
+    margins: Tensor
+    radii: Tensor
+    stages: Tensor
+
+    def updated(self, index: Tensor, other: "_Found") -> "_Found":
+        """The same, with `other` in place of the images `index`."""
+        return _Found(*(whole.index_copy(0, index, part.to(whole)) for whole, part in zip(self, other, strict=True)))
+
+    def take(self, index: Tensor) -> "_Found":
+        return _Found(*(each[index] for each in self))
+
+
+class _Run:
+    """An image counts as robust if the model gets it right as it is, and no example of it meets the goal."""
+
+    def __init__(self, audit: ShardAudit, shard: Shard, generator: torch.Generator, deadline: float) -> None:
+        self.audit, self.shard, self.generator, self.deadline = audit, shard, generator, deadline
+        self.stats, self.before = ShardStats(), audit.real.runner.passes
+        self.last_query = audit.meter.count + audit.queries * len(shard.images) if audit.meter else 0
+        self.threats_left = sum(map(len, shard.threats))
+        self.scorer = Judge(audit.real, shard.images, shard.labels, L2(), goal=audit.goal.error)
+        wrong, margins, answers = self.scorer.verdict(shard.images, shard.labels, audit.draws)
+        right, radii = 1 - wrong, torch.full_like(wrong, math.inf).masked_fill_(wrong > 0.5, 0)
+        self.clean = _Found(right, right, shard.images, answers, margins, radii, torch.full_like(answers, -1))
+
+    def result(self) -> ShardResult:
+        stats, clean, runner = self.stats, self.clean, self.audit.real.runner
+        corrupted, members = self._corrupted(), [self._member(radii) for radii in self.shard.threats]
+        worst = members[0][0] if len(members) == 1 else self._worst([found[0] for found in members])
+        stats.found_by = [stats.stages[place].name if place >= 0 else None for place in worst.stages.tolist()]
+        stats.passes = runner.passes - self.before
         stats.batch_size = runner.fitting_size() if runner.fitting_size() < runner.batch_size else None
-        columns = clean, torch.stack(robust, 1), clean_predictions, judge.predictions
-        return ShardResult(Verdicts(*(each.cpu() for each in columns)), judge.examples.cpu(), stats)
+        robust = torch.stack([worst.right, *(each.right for found in members for each in found)], 1)
+        answers, margins = (clean.predictions, worst.predictions), (clean.margins, worst.margins)
+        columns = clean.right, robust, corrupted, *answers, *margins, worst.radii
+        return ShardResult(Verdicts(*(each.cpu() for each in columns)), worst.examples.cpu(), stats)
 
-    def _attack(self, state: AuditState, stats: ShardStats) -> None:
+    def _corrupted(self) -> Tensor:
+        images, labels = self.shard[:2]
+        kinds = corruptions_for(images.shape[1:]) if self.audit.corruptions else []
+        right = images.new_empty(len(images), len(kinds))
+        for column, each in enumerate(kinds):
+            right[:, column] = 1 - self.scorer.verdict(each.apply(images), labels).fooled
+        if kinds:
+            self.stats.stages.append(StageRecord(name="corruptions", passes=right.numel(), breaks=0))
+        return right
+
+    def _worst(self, members: Sequence[_Found]) -> _Found:
+        """Each image's worst case in a union, whose sizes are in radii."""
+        largest = (radii[0].eps + TINY for radii in self.shard.threats)
+        worst, *others = (each._replace(radii=each.radii / eps) for each, eps in zip(members, largest, strict=True))
+        for other in others:
+            tied = (other.chosen_by == worst.chosen_by) & (other.margins < worst.margins)
+            index = where((other.chosen_by < worst.chosen_by) | tied)
+            worst = worst.updated(index, other.take(index))._replace(radii=torch.minimum(worst.radii, other.radii))
+        return worst
+
+    def _member(self, threats: Sequence[Threat]) -> list[_Found]:
+        """What is found at each radius. The first has the size of the smallest example at any."""
+        clean, (_, labels, classes, _), goal = self.clean, self.shard, self.audit.goal
+        # Misclassified images cost nothing and can be the starts of searches for others, but rejected ones would cost.
+        attacked = self.scorer.indices
+        if goal.abstain is not None:
+            attacked = where((clean.right > 0) | (clean.predictions != goal.abstain))
+        found = [self._found(threats[0], attacked, None)]
+        for threat in threats[1:]:
+            # An image that is robust at a larger radius is so at this one. The others start from their last example.
+            last = found[-1]._replace(right=torch.minimum(found[-1].right, clean.right))
+            index = where((last.right < 1) & (clean.right > 0) & (not self.stats.turned_out_random))
+            found.append(last.updated(index, self._found(threat, index, last.examples).take(index)))
+        found[0] = found[0]._replace(radii=torch.stack([each.radii for each in found]).amin(0))
+        if goal == UNTARGETED:
+            return found
+        decided = where((clean.right == 0) | (goal.targeted & (classes == labels)))  # its own class is no error
+        found = [each._replace(right=torch.minimum(each.right, clean.right)) for each in found]
+        return [each.updated(decided, clean.take(decided)) for each in found]
+
+    def _found(self, threat: Threat, index: Tensor, earlier: Tensor | None) -> _Found:
+        """Attack the images `index`, beginning with any `earlier` examples from a larger radius."""
+        self.threats_left -= 1
+        if not len(index):
+            return self.clean
+        state = self._start(threat.select(index), index)
+        judge, stats = state.judge, self.stats
+        if earlier is not None:
+            judge.offer(judge.indices, earlier[index])
+        self._attack(state)
+        chosen_by, radii = 1 - judge.fooled, judge.radii
+        stats.turned_out_random |= self._rescore(judge, watch=not (stats.interrupted or self.audit.plan.model.random))
+        if threat.radius is None and judge.draws == 1:
+            self._stretch(judge, where(radii.isfinite() & ~judge.broken))
+        radii = radii if threat.radius is None and judge.draws > 1 else judge.radii
+        right = radii.isinf().to(radii) if threat.radius is None else 1 - judge.fooled
+        places = torch.from_numpy(state.log.found_by).to(index)
+        places = (places + len(stats.stages)).masked_fill_((places < 0) | radii.isinf(), -1)
+        if earlier is None:
+            self._keep_log(state)
+        found = _Found(right, chosen_by, judge.examples, judge.predictions, judge.margins, radii, places)
+        return self.clean.updated(index, found)
+
+    def _start(self, threat: Threat, index: Tensor) -> AuditState:
+        audit, meter, random = self.audit, self.audit.meter, self.audit.plan.model.random
+        shard = self.shard.images[index], self.shard.classes[index], threat
+        judge = Judge(
+            audit.real, *shard, goal=audit.goal, smallest=threat.radius is None, draws=max(audit.draws // 2, 1)
+        )
+        judge.offer_clean(judge.indices)
+        job = Job(judge, replace(audit.fast, exact=not random), self.generator, deadline=self.deadline)
+        if meter:  # the threats that are left share the queries that are
+            share = (self.last_query - meter.count) / (self.threats_left + 1)
+            job.count_queries = lambda: meter.count
+            job.last_query = int(meter.count + share) - RESERVE * audit.draws * len(judge.images)
+        # A random model's smallest examples are found by attacks at fixed radii.
+        schedule = audit.schedule.suiting(threat.with_radius(1.0) if random else threat)
+        schedule, margins = schedule.brief() if audit.plan.brief else schedule, judge.margins.clone()
+        return AuditState(
+            job, margins, audit.plan, audit.views, schedule, StageLog(judge), audit.queries, audit.substitute
+        )
+
+    def _attack(self, state: AuditState) -> None:
+        audit, stats, radius = self.audit, self.stats, state.judge.threat.radius
+        stages = (radius_stages if radius is None else stages_for)(audit.plan, audit.extra_stages, audit.checked_share)
         try:
-            for stage in self.stages if state.judge.threat.eps > 0 and not stats.interrupted else ():
+            for stage in stages if radius != 0 and not stats.interrupted else ():
                 if not state.job.expired:
                     with state.log.record(stage.name):
                         stage.run(state)
                 stats.complete &= not state.job.out_of_time
-                stats.out_of_queries |= state.job.queries_left <= 0 and not self.plan.black_box
+                stats.out_of_queries |= state.job.queries_left <= 0 and not audit.plan.black_box
         except KeyboardInterrupt:
-            if not self.interruptible:
+            if not audit.interruptible:
                 raise
             stats.interrupted, stats.complete = True, False
-        stats.turned_out_random |= self._rescore(state.judge, watch=not (stats.interrupted or self.plan.model.random))
+
+    def _keep_log(self, state: AuditState) -> None:
+        stats, union = self.stats, len(self.shard.threats) > 1
+        prefix = f"{state.judge.threat}: " if union else ""
+        stats.stages += [each.model_copy(update={"name": prefix + each.name}) for each in state.log.records]
+        stats.self_checks += [state.self_check] if state.self_check else []
+        if not union and self.audit.goal == UNTARGETED:
+            stats.progress = [((at - self.before.forward) / len(self.shard.images), n) for at, n in state.progress]
 
     def _rescore(self, judge: Judge, *, watch: bool) -> bool:
         """Score the examples anew. If `watch`, return whether that shows randomness, as may exist near the boundary."""
-        chosen = judge.fooled
-        fooled, margin, _ = judge.rescore(self.draws)
-        if not (watch and (probes.differ(margin, judge.cost) | (fooled != chosen)).any()):
+        chosen, margins = judge.fooled, judge.margins
+        fooled, margin, _ = judge.rescore(self.audit.draws)
+        if not (watch and (probes.differ(margin, margins) | (fooled != chosen)).any()):
             return False
         # Another batch size can move a value across a step, so only the very same batches prove randomness.
         second, third = (judge.verdict(judge.examples, judge.classes) for _ in range(2))
         return bool((probes.differ(margin, second.margin) | (fooled != second.fooled) | (fooled != third.fooled)).any())
+
+    def _stretch(self, judge: Judge, index: Tensor) -> None:
+        """Move the smallest examples of the images `index`, which failed in their last batch, a little further out."""
+        for factor in STRETCHES:
+            index = index[~judge.broken[index]]
+            judge.offer(index, torch.lerp(judge.images[index], judge.examples[index], factor))

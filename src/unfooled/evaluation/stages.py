@@ -13,11 +13,12 @@ from unfooled.evaluation.state import AuditState, Stage
 
 REFINED, REFINING_QUERIES = 12, 250  # images at a time, and queries for each
 MOST_OVER_DRAWS = 3  # rounds
-NEARLY = 0.03  # the share of its clean margin that an image has left, if it is to be refined without gradients
+# The share of its clean margin that an image has left, if it is to be refined without gradients:
+NEARLY, NEARLY_BY_PIXELS = 0.03, 0.15
 
 
 def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
-    """The stages that each shard goes through. `extra` are the user's own."""
+    """The stages that each shard goes through at a fixed radius. `extra` are the user's own."""
     if plan.brief:
         return [GradientAttacks(), *extra]
     attacks = [
@@ -63,8 +64,9 @@ class BlackBoxRefinement(Stage):
     name = "refinement without gradients"
 
     def run(self, state: AuditState) -> None:
-        while state.judge.threat.separable and state.judge.draws == 1:
-            index = state.nearly_broken(NEARLY)[:REFINED].sort().values
+        threat = state.judge.threat
+        while (threat.separable or threat.whole_numbers) and state.judge.draws == 1:
+            index = state.nearly_broken(NEARLY_BY_PIXELS if threat.whole_numbers else NEARLY)[:REFINED].sort().values
             search_by_scores(state.job, index, REFINING_QUERIES, from_best=True)
             if not state.judge.broken[index].any():
                 break

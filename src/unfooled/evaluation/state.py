@@ -9,6 +9,7 @@ from torch import Tensor
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
 from unfooled.evaluation.diagnostics.plan import Plan, Source, Surrogate
+from unfooled.evaluation.radius_scheduler import RadiusScheduler
 from unfooled.evaluation.sampling import SelfCheckResult
 from unfooled.evaluation.schedule import Schedule
 from unfooled.evaluation.scheduler import Scheduler
@@ -19,7 +20,9 @@ from unfooled.threats.geometry import where
 
 @dataclass
 class AuditState:
-    """The state of one shard of images at one radius. Every tensor has an entry for each of its images.
+    """The state of one shard of images in one threat. Every tensor has an entry for each of its images.
+
+    In an audit with no radius, a user's stage gets a threat with a radius for each image.
 
     Attributes:
         job: Has the `judge`, with each image's status, margin and best example; a `view` of the model itself; and the
@@ -63,7 +66,25 @@ class AuditState:
             A scheduler that has not attacked yet.
         """
         suffix = "" if surrogate.source is Source.OWN else f", through {surrogate.name}"
-        return Scheduler(replace(self.job, view=self.views[surrogate]), self.schedule, self.log, suffix)
+        kind = RadiusScheduler if self.judge.threat.radius is None else Scheduler
+        return kind(replace(self.job, view=self.views[surrogate]), self.schedule, self.log, suffix)
+
+    def within(self, index: Tensor, radii: Tensor) -> "AuditState":
+        """Set up an audit of some of the images at fixed radii, which begins with their examples so far.
+
+        Args:
+            index: Which images.
+            radii: A radius for each.
+
+        Returns:
+            Its state, with a judge and a log of its own.
+        """
+        judge = self.judge.within(self.judge.threat.select(index).with_radius(radii), index, smallest=False)
+        judge.offer(judge.indices, self.judge.examples[index])
+        job, margins = replace(self.job, judge=judge), self.clean_margins[index]
+        return AuditState(
+            job, margins, self.plan, self.views, self.schedule, StageLog(judge), self.queries, self.substitute
+        )
 
     def nearly_broken(self, share: float) -> Tensor:
         """Find the surviving images that are closest to breaking.

@@ -1,4 +1,4 @@
-"""What is being audited: a model and its labelled images."""
+"""What is being audited: a model, its labelled images and the attacker's goal."""
 
 import math
 from dataclasses import replace
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.attacks.base import shard_size
+from unfooled.attacks.goals import Goal
 from unfooled.attacks.judge import Judge
 from unfooled.data.splits import spaced
 from unfooled.errors import InputError
@@ -34,7 +35,8 @@ class Subject:
     """The model, as its `real` view and a `fast` copy, and the `images`, which may be on disk.
 
     `sample` is an image on the device, and of the type, that the work is done in. `via` is the view of the caller's
-    second model, and `meter` counts the model's queries if they have a budget.
+    second model, and `meter` counts the model's queries if they have a budget. The `goal` is about one of
+    the `goal_classes` for each image.
     """
 
     def __init__(
@@ -43,10 +45,11 @@ class Subject:
         via: nn.Module | None,
         images: Pixels,
         labels: Tensor,
+        goal: tuple[Goal, Tensor],
         batch_size: int | None,
         meter: Meter | None,
     ) -> None:
-        self.meter, self._stand_ins = meter, list[StandIns]()
+        self.meter, self._stand_ins, (self.goal, self.goal_classes) = meter, list[StandIns](), goal
         self.model, self.images, self.labels, self.sample = model, images, labels, place(images[:1], model)
         self.real, self.device = View.of(model, self.sample, batch_size), self.sample.device
         with seeded(0, self.device):
@@ -54,6 +57,7 @@ class Subject:
             self.fast = optimized(self.real, self.sample, resize=batch_size is None)
             self.via = None if via is None else self._view_of(via)
         require_classes(labels, self.classes)
+        self.goal.require_fit(self.goal_classes, self.classes)
         memory = torch.cuda.get_device_properties(self.device).total_memory if self.sample.is_cuda else 0
         thousands = max(1, round(memory / MEMORY_PER_THOUSAND))
         self.shard_size = thousands * min(2 * shard_size(self.sample), 1000)  # whatever the number of processes
@@ -96,6 +100,9 @@ class Subject:
     def data_digest(self) -> str:
         return digest(chain(map(as_floats, pieces(self.images)), [self.labels]))
 
+    def goal_digest(self) -> str:
+        return digest([self.goal_classes] if self.goal.targeted else [], repr(self.goal))
+
     def fingerprint(self, threat: Threat) -> Tensor:
         """The scores of a few images: clean, within the threat, and with much noise. Zeros, if no seed can fix them."""
         x, _ = self.read(self.spread(4))
@@ -106,21 +113,25 @@ class Subject:
             first, second = (probes.seeded_scores(view, points).nan_to_num(0, 0, 0) for _ in range(2))
         return torch.zeros_like(first) if probes.differ(first, second).any() else first
 
-    def confirms(self, examples: Pixels, right: Tensor, draws: int, start: int = 0) -> bool:
-        """Whether the model still gets stored `examples` as `right` as they say: exactly, or within its noise.
+    def confirms(self, examples: Pixels, answers: Tensor, right: Tensor | None, draws: int, start: int = 0) -> bool:
+        """Whether the model still gives stored `examples` their `answers`, apart from near ties.
 
-        They are those of the images from `start` on, and were scored on so many `draws`.
+        They are those of the images from `start` on. If they were scored on several `draws`, the model must get them
+        as `right` as was stored, within its noise. Where only a goal or a radius says what is right, that is None.
         """
-        verdicts, labels = [], self.labels[start : start + len(right)].to(self.device)
+        if draws > 1 and right is None:
+            return True
+        classes = (self.labels[start : start + len(answers)] if draws > 1 else answers.clamp_min(0)).to(self.device)
+        verdicts = []
         with seeded(derive_seed("stored"), self.device):
-            for first in range(0, len(right), self.shard_size):
+            for first in range(0, len(answers), self.shard_size):
                 rows = slice(first, first + self.shard_size)
-                judge = Judge(self.real, examples[rows].to(self.sample), labels[rows], L2())
+                judge = Judge(self.real, examples[rows].to(self.sample), classes[rows], L2())
                 verdicts.append(judge.verdict(judge.images, judge.classes, min(draws, 8)))
             half = probes.uses_low_precision(self.real, judge.images[:1])
             size = float(magnitude(self.real.scores(judge.images[:16])).median())
-        fooled, margins, _ = (torch.cat(column).cpu() for column in zip(*verdicts, strict=True))
-        changes, rounding = 1 - fooled - right, HALF_ROUNDING if half else self.real.info.rounding
-        if draws > 1:
-            return abs(float(changes.mean())) <= 4 * (0.25 * (1 / 8 + 1 / draws) / len(right)) ** 0.5
-        return not ((changes != 0) & (margins.abs() >= rounding * size)).any()
+        fooled, margins, found = (torch.cat(column).cpu() for column in zip(*verdicts, strict=True))
+        if right is not None and draws > 1:
+            return abs(float((1 - fooled - right).mean())) <= 4 * (0.25 * (1 / 8 + 1 / draws) / len(right)) ** 0.5
+        rounding = HALF_ROUNDING if half else self.real.info.rounding
+        return not ((found != answers) & (margins.abs() >= rounding * size)).any()

@@ -35,7 +35,9 @@ class Substitute:
         seed, before, now = derive_seed("substitute", settings.seed), real.runner.passes, time.monotonic()
         generator, deadline = torch.Generator(subject.device).manual_seed(seed), now + SHARE * (settings.deadline - now)
         with seeded(seed, subject.device):
-            net = train_substitute(real, images, labels, settings.threats[0], int(SHARE * queries), generator, deadline)
+            net = train_substitute(
+                real, images, labels, settings.probed_threat(images), int(SHARE * queries), generator, deadline
+            )
         weights = {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
         return cls(weights, (real.runner.passes - before).forward)
 

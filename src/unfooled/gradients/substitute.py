@@ -51,7 +51,7 @@ def train_substitute(
     net = substitute_network(images.shape[1:], clean.shape[1]).to(images)
     optimizer, scale = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99), fused=True), clean.std().clamp_min(1e-30)
     decisions, right = real.info.gives == "decisions", clean.argmax(1) == labels
-    noise = min(max(6 * radius_per_pixel(threat, images), 0.04), 0.25)  # per pixel
+    noise = min(max(6 * float(radius_per_pixel(threat, images)), 0.04), 0.25)  # per pixel
     attacked, weights = images.clone(), right.to(images) + 0.02
     reach = torch.ones_like(weights)  # how many times the attack's change it takes to cross the boundary
     steps = min((queries - len(images)) // (IMAGES * NEIGHBOURS), MOST_STEPS)

@@ -13,8 +13,8 @@ from unfooled.data.names import printable
 from unfooled.defenses.search import Trial
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.diagnostics.probes import are_probabilities
-from unfooled.evaluation.report import QueryPoint
-from unfooled.models import Prepared
+from unfooled.evaluation.records import QueryPoint
+from unfooled.models.describing import normalisation_of
 from unfooled.threats import Threat
 from unfooled.training import Epoch
 
@@ -63,12 +63,7 @@ def model_setup(net: nn.Module) -> str:
     """Say where a model's weights came from, and how its input is normalised."""
     used = getattr(net, "weights_used", None)
     weights = f"the weights in {used}" if used and not used.startswith("timm's") else used
-    normalisation = "its own normalisation"
-    if (prepared := next((each for each in net.modules() if isinstance(each, Prepared)), None)) is not None:
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (prepared.mean, prepared.std))
-        how = "in [0, 1] as they are" if (mean, std) == ("0", "1") else f"normalised by mean {mean} and std {std}"
-        normalisation = f"{'BGR ' * ('bgr' in prepared.settings)}images {how}"
-    return f"{weights or 'the weights that its code gives it'} and {normalisation}"
+    return f"{weights or 'the weights that its code gives it'} and {normalisation_of(net)}"
 
 
 def predictions(scores: Tensor, names: Names) -> list[dict[str, Any]]:

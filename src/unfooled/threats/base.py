@@ -3,8 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,45 +11,11 @@ from torch import Tensor
 
 from unfooled.errors import InputError, require_size
 from unfooled.threats.geometry import TINY, Size, channel_signs, per_image, room, uniform_noise
-
-Window = tuple[slice, ...]  # an index of a batch of images
-
-
-@dataclass(frozen=True)
-class Query:
-    """The random choices for one query of a black-box search, which all its images share.
-
-    Attributes:
-        number: How many queries came before.
-        area: The share of the image that a square should cover. It shrinks as the search goes on.
-        places: Two pairs (down, across) of numbers in [0, 1), for the places of up to two squares.
-        generator: The source of any further randomness.
-    """
-
-    number: int
-    area: float
-    places: Sequence[float]
-    generator: torch.Generator
-
-    def square(self, like: Tensor, which: int = 0, *, odd: bool = False) -> Window:
-        """Place a square.
-
-        Args:
-            like: A batch of images.
-            which: 0 for the first square, or 1 for the second.
-            odd: Give it a middle pixel, and a side of at least 3.
-
-        Returns:
-            The slices that cut the square out of each image.
-        """
-        height, width = like.shape[2:]
-        side = max(round(math.sqrt(self.area * height * width)), 3 if odd else 1)
-        side, (down, across) = min(side | odd, height, width), self.places[2 * which : 2 * which + 2]
-        top, left = int(down * (height - side + 1)), int(across * (width - side + 1))
-        return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+from unfooled.threats.masks import as_mask, fitted
+from unfooled.threats.queries import Query, Window
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Threat(ABC):
     """The changes that an attacker may make: all images in [0, 1] within a radius of the clean one.
 
@@ -59,7 +24,9 @@ class Threat(ABC):
 
     Args:
         radius: The largest allowed change, ε. It is one number or, in an attack, a tensor or list with one for each
-            image. Without a radius, an attack seeks the smallest change.
+            image. Without a radius, an attack or an audit seeks the smallest change.
+        mask: Booleans that are True where the image may change: (height, width) or (channels, height, width) for all
+            images, or one such mask for each.
 
     Attributes:
         norm: The threat's name in reports. By default it is the class's name in lower case.
@@ -67,21 +34,26 @@ class Threat(ABC):
         largest_radius: The radius beyond which no further change is possible.
         separable: Each pixel has a limit of its own, and so may have a step size of its own.
         sparse: The strongest examples change few pixels. Attacks then keep their steps sparse, and restart more often.
+        whole_numbers: The radius counts pixels, so no example is smaller than another by less than 1.
+        takes_mask: Its methods keep to a mask, by means of `masked` and `confined`. Otherwise a mask is refused.
         path_length: The length of all of PGD's steps together, in radii, unless it is given a step size.
         first_step: The size of APGD's first step, in radii.
         minimum_norm_step: The L2 length of FMN's first step.
 
     Raises:
-        InputError: A radius is negative, not finite, or too large.
+        InputError: A radius is negative, not finite or too large, or the mask can't be used.
     """
 
     radius: Size | None = None
+    mask: Any = field(default=None, kw_only=True, repr=False)
 
     norm: ClassVar[str]
     symbol: ClassVar[str]
     largest_radius: ClassVar[float] = 1e9  # beyond any image's size, and its square still fits in a float
     separable: ClassVar[bool] = False
     sparse: ClassVar[bool] = False
+    whole_numbers: ClassVar[bool] = False
+    takes_mask: ClassVar[bool] = False
     path_length: ClassVar[float] = 2.5
     first_step: ClassVar[float] = 2.0
     minimum_norm_step: ClassVar[float] = 1.0
@@ -90,6 +62,10 @@ class Threat(ABC):
         cls.norm, cls.symbol = vars(cls).get("norm", cls.__name__.lower()), vars(cls).get("symbol", cls.__name__)
 
     def __post_init__(self) -> None:
+        if self.mask is not None:
+            if not self.takes_mask:
+                raise InputError(f"{type(self).__name__} takes no mask. Its class would have to set takes_mask.")
+            object.__setattr__(self, "mask", as_mask(self.mask))
         if self.radius is None:
             return
         radius: Any = self.radius.tolist() if hasattr(self.radius, "tolist") else self.radius
@@ -102,9 +78,15 @@ class Threat(ABC):
         require_size("The radius", radius, zero=True, most=self.largest_radius)
 
     def __str__(self) -> str:
-        if isinstance(self.radius, Tensor):
-            return f"{self.symbol} {' to '.join(self.spell(float(end)) for end in self.radius.aminmax())}"
-        return self.symbol if self.radius is None else f"{self.symbol} {self.spell(self.radius)}"
+        ends = self.radius.aminmax() if isinstance(self.radius, Tensor) else [self.radius] * (self.radius is not None)
+        name = f"{self.symbol} {' to '.join(self.spell(float(end or 0)) for end in ends)}".strip()
+        return name if self.mask is None else f"{name} within a mask"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Threat) and type(other) is type(self) and _same(vars(self), vars(other))
+
+    def __hash__(self) -> int:
+        return hash((type(self), str(self)))
 
     @classmethod
     def spell(cls, radius: float) -> str:
@@ -117,6 +99,30 @@ class Threat(ABC):
             A text such as "0.5" or "8/255".
         """
         return f"{radius:.4g}"
+
+    @classmethod
+    def spell_roughly(cls, radius: float) -> str:
+        """Write a radius that was measured, and not chosen.
+
+        Args:
+            radius: Any radius of this kind of threat, or infinity.
+
+        Returns:
+            A text with about three digits, such as "0.412" or "1.37/255".
+        """
+        return cls.spell(float(f"{radius:.3g}")) if radius < math.inf else "infinite"
+
+    @classmethod
+    def unit(cls, radius: float) -> float:
+        """Choose the unit in which people count radii of some size.
+
+        Args:
+            radius: Such a radius.
+
+        Returns:
+            1, or 1/255 for the small radii of L∞.
+        """
+        return 1.0
 
     def in_words(self) -> str:
         """Say what the threat allows, for a reader who has not met norms.
@@ -139,6 +145,47 @@ class Threat(ABC):
         if isinstance(radius := self.radii, Tensor):
             raise InputError("This needs one radius for all images. Only the attacks take a radius for each image.")
         return radius
+
+    @property
+    def members(self) -> "tuple[Threat, ...]":
+        """The threats of which a union is made. Any other threat is its own only member."""
+        return (self,)
+
+    def masked(self, change: Tensor) -> Tensor:
+        """Apply the mask to changes or gradients.
+
+        Args:
+            change: One for each image.
+
+        Returns:
+            The same, with 0 wherever the image may not change.
+        """
+        return change if self.mask is None else change * self.mask.to(change.device)
+
+    def confined(self, x: Tensor, origin: Tensor) -> Tensor:
+        """Apply the mask to images.
+
+        Args:
+            x: Changed images.
+            origin: Their clean images.
+
+        Returns:
+            `x` where the image may change, and `origin` elsewhere.
+        """
+        return x if self.mask is None else torch.where(self.mask.to(x.device), x, origin)
+
+    def with_mask(self, mask: Tensor | None) -> Self:
+        """Copy the threat with another mask, which is not checked.
+
+        Args:
+            mask: Booleans, or None.
+
+        Returns:
+            The copy.
+        """
+        other = copy.copy(self)
+        object.__setattr__(other, "mask", mask)
+        return other
 
     def with_radius(self, radius: Size | None) -> Self:
         """Copy the threat with another radius, which is not checked, since that would wait for a GPU.
@@ -169,19 +216,20 @@ class Threat(ABC):
 
         Args:
             count: The number of images.
-            like: A tensor on the device, and of the type, that the attack works in.
+            like: Some of them, on the device and of the type that the attack works in.
 
         Returns:
-            The threat, with any radii for single images on that device.
+            The threat, with its mask and any radii for single images on that device.
 
         Raises:
-            InputError: There are not as many radii as images.
+            InputError: There are not as many radii as images, or the mask does not fit them.
         """
+        threat = self if self.mask is None else self.with_mask(fitted(self.mask, count, like))
         if not isinstance(self.radius, Tensor):
-            return self
+            return threat
         if len(self.radius) != count:
             raise InputError(f"There are {count} images but {len(self.radius)} radii.")
-        return self.with_radius(self.radius.to(like))
+        return threat.with_radius(self.radius.to(like))
 
     def select(self, index: Tensor | slice) -> Self:
         """Keep what the threat has for some of its images.
@@ -192,7 +240,9 @@ class Threat(ABC):
         Returns:
             The threat for those images. One that is the same for all images is returned as it is.
         """
-        return self.with_radius(self.radius[index]) if isinstance(self.radius, Tensor) else self
+        shared = self.mask is None or self.mask.ndim < 4 or len(self.mask) == 1
+        threat = self if shared else self.with_mask(self.mask[index])
+        return threat.with_radius(self.radius[index]) if isinstance(self.radius, Tensor) else threat
 
     @abstractmethod
     def measure(self, change: Tensor) -> Tensor:
@@ -345,7 +395,7 @@ class Threat(ABC):
         else:
             grown = change.abs() > (x - origin).abs() + 1e-7
             outside = grown & ~per_image(self.allows(self.measure(change)), x).bool()
-        return nearest - outside * change.sign() / 255
+        return self.confined(nearest - outside * change.sign() / 255, origin)
 
     def allows(self, distance: Tensor) -> Tensor:
         """Compare distances with the radius, allowing for the rounding of floats.
@@ -359,23 +409,21 @@ class Threat(ABC):
         return distance <= (math.inf if self.radius is None else per_image(self.radius, distance) * (1 + 1e-6) + 1e-7)
 
 
-def radius_per_pixel(threat: Threat, images: Tensor) -> float:
+def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    def equal(a: Any, b: Any) -> bool:
+        tensors = [each.cpu() for each in (a, b) if isinstance(each, Tensor)]
+        return len(tensors) == 2 and torch.equal(*tensors) if tensors else a == b
+
+    return first.keys() == second.keys() and all(equal(first[name], second[name]) for name in first)
+
+
+def usual_radius(threat: Threat, images: Tensor) -> float:
+    """A radius of the size that is usual for such `images`, to begin with where the threat has none."""
+    share = 0.5 / math.sqrt(images[0, 0].numel())  # 4/255 at 32 × 32
+    radius = share * float(threat.measure(torch.ones_like(images[:1]))) / (4 if threat.sparse else 1)
+    return max(round(radius), 3) if threat.whole_numbers else radius
+
+
+def radius_per_pixel(threat: Threat, images: Tensor) -> Size:
     """How far each value of one of the `images` can move within the threat, if all move alike."""
-    return threat.eps / float(threat.measure(torch.ones_like(images[:1])))
-
-
-def require_threat(threat: object) -> Threat:
-    """Check that a value is a threat.
-
-    Args:
-        threat: What a caller gave.
-
-    Returns:
-        That threat.
-
-    Raises:
-        InputError: It is something else, such as a bare radius.
-    """
-    if not isinstance(threat, Threat):
-        raise InputError(f"The threat must be a value such as uf.Linf(8 / 255) or uf.L2(0.5), not {threat!r}.")
-    return threat
+    return threat.radii / float(threat.measure(torch.ones_like(images[:1])))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unfooled.threats.base import Query, Threat, Window
+from unfooled.threats.base import Threat
 from unfooled.threats.geometry import (
     TINY,
     Size,
@@ -18,6 +18,7 @@ from unfooled.threats.geometry import (
     sorted_rows,
     uniform_noise,
 )
+from unfooled.threats.queries import Query, Window
 
 
 class L1(Threat):
@@ -26,12 +27,13 @@ class L1(Threat):
     Args:
         radius: ε, with pixels that run from 0 to 1, such as 12. An attack also takes one for each image, or None to
             seek the smallest change.
+        mask: What may change, as `Threat` describes it.
 
     Raises:
-        InputError: A radius is negative, not finite, or over 10⁹.
+        InputError: A radius is negative, not finite or over 10⁹, or the mask can't be used.
     """
 
-    sparse, first_step = True, 1.0
+    sparse, takes_mask, first_step = True, True, 1.0
     path_length = 10.0  # most of each step is projected away
     measure = staticmethod(l1_norm)
 
@@ -39,18 +41,18 @@ class L1(Threat):
         return f"make changes to pixels, which run from 0 to 1, that add up to {self.eps:.4g}"
 
     def dual(self, gradient: Tensor) -> Tensor:
-        return linf_norm(gradient)
+        return linf_norm(self.masked(gradient))
 
     def project(self, x: Tensor, origin: Tensor, cap: float = 1.0) -> Tensor:
         """The nearest point of the ball within [0, 1]: every change shrinks by one threshold, then is clipped.
 
         With a `cap`, it is the nearest point at which no pixel changes by more than that.
         """
-        change = x - origin
+        change = self.masked(x - origin)
         return self._shrunk(change, origin, room(origin, change).clamp_max_(cap))
 
     def clip(self, x: Tensor, origin: Tensor) -> Tensor:
-        return self._shrunk(x - origin, origin, None)
+        return self._shrunk(self.masked(x - origin), origin, None)
 
     def _shrunk(self, change: Tensor, origin: Tensor, space: Tensor | None) -> Tensor:
         """Each change less the smallest threshold t at which all, held within their `space`, add up to the radius.
@@ -77,13 +79,13 @@ class L1(Threat):
     def step(self, x: Tensor, gradient: Tensor, size: Size, spread: Size = 1.0) -> Tensor:
         """Spend `size` on the steepest pixels, each as far as [0, 1] lets it go, and on at least `spread` of them."""
         budget, spread = per_image(size, x).view(-1, 1), per_image(spread, x).view(-1, 1)
-        pixels, space = _steepest_first(x, gradient)
+        pixels, space = _steepest_first(x, self.masked(gradient))
         offered = space.clamp_max_(budget / spread)
         moves = (budget - offered.cumsum(1)).add_(offered).clamp_max_(offered).clamp_min_(0)
         return torch.addcmul(x, torch.empty_like(moves).scatter_(1, pixels, moves).view(x.shape), gradient.sign())
 
     def shortest_change(self, x: Tensor, gradient: Tensor, gain: Tensor) -> Tensor:
-        pixels, space = _steepest_first(x, gradient)
+        pixels, space = _steepest_first(x, self.masked(gradient))
         worth = gradient.flatten(1).gather(1, pixels).abs_()
         needed = (gain[:, None] - (worth * space).cumsum_(1)).addcmul_(worth, space).clamp_min_(0)
         moves = needed.div_(worth.clamp_min_(TINY)).clamp_max_(space)
@@ -99,7 +101,7 @@ class L1(Threat):
         return self.project(self.step(x, gradient, size, spread), origin)
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        noise = uniform_noise(origin, generator).pow_(31)  # few pixels, as in the examples that succeed
+        noise = self.masked(uniform_noise(origin, generator)).pow_(31)  # few pixels, as in the examples that succeed
         noise.div_(per_image(l1_norm(noise).clamp_min(TINY), noise))
         return noise.mul_(per_image(self.radii, origin)).add_(origin).clamp_(0, 1)
 
@@ -109,7 +111,10 @@ class L1(Threat):
     def next_query(self, best: Tensor, origin: Tensor, slope: Tensor | None, query: Query) -> tuple[Tensor, Window]:
         """Push one random value to the far end of [0, 1], and project."""
         x = best.flatten(1)
-        spots = torch.randint(x.shape[1], (len(x), 1), generator=query.generator, device=x.device)
+        if self.mask is None:
+            spots = torch.randint(x.shape[1], (len(x), 1), generator=query.generator, device=x.device)
+        else:
+            spots = self.masked(uniform_noise(best, query.generator).abs_()).flatten(1).argmax(1, keepdim=True)
         return self.project(x.scatter(1, spots, 1 - x.gather(1, spots).round()).view_as(best), origin), (slice(None),)
 
 

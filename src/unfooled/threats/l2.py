@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unfooled.threats.base import Query, Threat, Window
+from unfooled.threats.base import Threat
 from unfooled.threats.geometry import TINY, Size, channel_signs, l2_norm, per_image, unblocked, uniform_noise, unit
+from unfooled.threats.queries import Query, Window
 
 
 class L2(Threat):
@@ -17,32 +18,35 @@ class L2(Threat):
     Args:
         radius: ε, with pixels that run from 0 to 1, such as 0.5. An attack also takes one for each image, or None to
             seek the smallest change.
+        mask: What may change, as `Threat` describes it.
 
     Raises:
-        InputError: A radius is negative, not finite, or over 10⁹.
+        InputError: A radius is negative, not finite or over 10⁹, or the mask can't be used.
     """
 
+    takes_mask = True
     measure = staticmethod(l2_norm)
 
     def in_words(self) -> str:
         return f"move the image by a Euclidean distance of up to {self.eps:.4g}, with pixels from 0 to 1"
 
     def dual(self, gradient: Tensor) -> Tensor:
-        return l2_norm(gradient)
+        return l2_norm(self.masked(gradient))
 
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
-        change = x - origin
+        change = self.masked(x - origin)
         scale = (self.radii / l2_norm(change).clamp_min(TINY)).clamp_max(1)
         return change.mul_(per_image(scale, x)).add_(origin).clamp_(0, 1)
 
     def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
-        return torch.addcmul(x, unit(gradient), per_image(size, x))
+        return torch.addcmul(x, unit(self.masked(gradient)), per_image(size, x))
 
     def ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float) -> Tensor:
         return self.project(self.step(x, unblocked(x, gradient), size).clamp_(0, 1), origin)
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return unit(uniform_noise(origin, generator)).mul_(per_image(self.radii, origin)).add_(origin).clamp_(0, 1)
+        noise = unit(self.masked(uniform_noise(origin, generator)))
+        return noise.mul_(per_image(self.radii, origin)).add_(origin).clamp_(0, 1)
 
     def first_query(self, origin: Tensor, generator: torch.Generator) -> Tensor:
         """A grid of bumps with random signs, as in Square Attack."""
@@ -72,7 +76,7 @@ class L2(Threat):
         else:  # the channels share what is free, and spend none of it on leaving [0, 1]
             fresh = unblocked(origin[filled], fresh)
             change[filled] = fresh.mul_(per_image(free.sum((1, 2, 3)).sqrt_() / l2_norm(fresh).clamp_min_(1e-12), best))
-        return change.add_(origin).clamp_(0, 1), (slice(None),)
+        return self.masked(change).add_(origin).clamp_(0, 1), (slice(None),)
 
 
 @cache

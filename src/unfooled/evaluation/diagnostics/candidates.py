@@ -16,7 +16,7 @@ from unfooled.evaluation.diagnostics.checks import Reason, check
 from unfooled.evaluation.diagnostics.plan import Source, Surrogate
 from unfooled.evaluation.diagnostics.probes import GradientProbe, Points, as_logits, same_margins
 from unfooled.evaluation.diagnostics.views import ViewBuilder
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 from unfooled.gradients import losses
 from unfooled.gradients.tracing import Traced
 from unfooled.runtime.model_info import HALF_ROUNDING

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import Any
 
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 
 _NONE_BROKEN = "A further {passes:,.0f} passes an image, from every family of attack, broke none of"
 
@@ -53,6 +53,12 @@ class Reason(StrEnum):
         " a random {sampled:,} of {survivors:,} survivors. With 95% confidence, the same effort on all of them would "
         "lower the figure by at most {points:.1f} points."
     )
+    STEADY_CURVE = (
+        "A further {passes:,.0f} passes an image, from every family of attack, on a random {sampled:,} of "
+        "{survivors:,} images, lowered their curve by {points:.1f} points on average over the radii."
+    )
+    BROKE_IMAGES = "broke images in"
+    LOWERED_CURVE = "clearly lowered the curve of"
     MORE_EFFORT = " Run it again with more effort."
 
 
@@ -154,8 +160,7 @@ IF_FAILED = {
     "tried survived it. The gradients do not lead where they should, so attacks without them were added.",
     "white-box-wins": "A short search without gradients did better than all the gradient steps on {value:.0%} of a "
     "sample of the survivors, so the gradients mislead. Attacks without them were added, which are weaker.",
-    "self-check": "The self-check drew {samples} samples of the survivors, and its attacks broke images in every "
-    "one.{advice}",
+    "self-check": "The self-check drew {samples} samples of the survivors, and its attacks {gains} every one.{advice}",
     "finite-scores": "The model returned NaN for {value:.0f} of {count} images or their examples. These count as "
     "wrong.",
     "within-time-limit": "The audit was cut short by its time limit of {value:g} s. This is the best figure so far.",

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from unfooled.attacks.targeted import TargetedPGD
+from unfooled.errors import InputError
 from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.candidates import ALWAYS_USED, TRIAL, Candidates
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, Topic, check
@@ -17,10 +18,9 @@ from unfooled.evaluation.diagnostics.probes import GradientProbe
 from unfooled.evaluation.diagnostics.setup import check_setup, checked_count
 from unfooled.evaluation.diagnostics.vetting import Vetting
 from unfooled.evaluation.diagnostics.views import PROBED, ViewBuilder
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 from unfooled.evaluation.schedule import Schedule
 from unfooled.evaluation.subject import Subject
-from unfooled.gradients import losses
 from unfooled.runtime.devices import without_tf32
 from unfooled.runtime.model_info import HALF_ROUNDING
 from unfooled.runtime.seeding import derive_seed, seeded
@@ -58,7 +58,7 @@ class _Diagnosis:
         # Off the clean images, where flat backgrounds put many units exactly at a kink, and inside [0, 1].
         x = Linf(10 * probes.SMALL_STEP).sample(self.images[:PROBED], self.generator).mul_(0.98).add_(0.01)
         classes = self.scores[:PROBED].argmax(1)
-        self.points = x, classes, losses.others(self.scores[:PROBED], classes).argmax(1)
+        self.points = x, classes, probes.targets_for(self.scores[:PROBED], classes, subject.goal.abstain)
         if probes.uses_low_precision(real, x[:2]):
             real = replace(real, info=real.info.updated(rounding=HALF_ROUNDING))
         self.repeatable = not probes.differ(*(probes.seeded_scores(real, x) for _ in range(2))).any()
@@ -76,6 +76,8 @@ class _Diagnosis:
 
     def plan(self) -> Plan:
         of_scores, decisions_only = check_scores(self.subject.real, self.images, self.scores, self.generator)
+        if decisions_only and self.subject.goal.top_k > 1:
+            raise InputError("top_k needs a score for each class, and this model gives only its decision.")
         exists, classes = self.own.gradient is not None, self.scores.shape[1]
         self.info = self.info.updated(gives="decisions" if decisions_only else "gradients" if exists else "scores")
         found = self._candidates()
@@ -124,7 +126,7 @@ class _Diagnosis:
                 judge = found.attack(candidate, index, threat, settings)
                 end[index], left[index] = judge.examples, judge.fooled <= 0.5
         delay = torch.rand(origin.shape, generator=self.generator, device=origin.device, dtype=origin.dtype)
-        return Paths(origin, end, delay, self.points[1]), float(left.float().mean())
+        return Paths(origin, end, delay, self.points[1], self.subject.goal.abstain), float(left.float().mean())
 
 
 def _doubts(checks: Sequence[Check]) -> set[Topic]:

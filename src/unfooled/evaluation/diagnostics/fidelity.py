@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unfooled.attacks.base import LARGE_IMAGE
 from unfooled.evaluation.diagnostics.paths import Paths
-from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores
+from unfooled.evaluation.diagnostics.probes import as_logits, seeded_scores, targets_for
 from unfooled.gradients import losses
 from unfooled.runtime.seeding import seeded
 from unfooled.runtime.view import View
@@ -85,7 +85,7 @@ def _changes(
     count = len(paths.origin)
     x = torch.cat([paths.at(uniform_noise(paths.origin[:, 0, 0, 0], generator).abs()) for _ in range(2)])
     classes, direction = paths.classes.repeat(2), step * uniform_noise(x, generator).sign()
-    targets = losses.others(real.scores(x), classes).argmax(1)
+    targets = targets_for(real.scores(x), classes, paths.abstain)
     repeats = []
     for seed in seeds:
         centre = x + step * uniform_noise(x, generator)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from unfooled.evaluation.diagnostics.checks import CHECKS, Remedy, Topic
-from unfooled.evaluation.report import Check, Finding
+from unfooled.evaluation.records import Check, Finding
 
 
 def findings_from(

@@ -6,7 +6,7 @@ from torch import Tensor
 from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.checks import Reason, check
 from unfooled.evaluation.diagnostics.probes import GradientProbe, Points
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 from unfooled.gradients import losses
 from unfooled.runtime.model_info import HALF_ROUNDING, ModelInfo
 from unfooled.runtime.seeding import random_states

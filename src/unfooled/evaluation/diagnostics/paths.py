@@ -28,6 +28,7 @@ class Paths:
     end: Tensor
     delay: Tensor
     classes: Tensor
+    abstain: int | None = None  # the class that rejects an image
 
     def at(self, time: Tensor) -> Tensor:
         """The point of each path at its `time`, in 0..1."""

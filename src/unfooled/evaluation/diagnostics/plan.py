@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from pydantic import BaseModel, ConfigDict
 
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 from unfooled.runtime.model_info import ModelInfo
 from unfooled.runtime.runner import Passes
 

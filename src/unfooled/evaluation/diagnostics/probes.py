@@ -80,6 +80,16 @@ def has_independent_draws(view: View, image: Tensor) -> bool:
     return bool(16 * scores.mean(1).var(0).sum() < 2 * scores.var(1).mean(0).sum())
 
 
+def targets_for(scores: Tensor, classes: Tensor, abstain: int | None) -> Tensor:
+    """The likeliest other class. Where a class rejects images, two of three probes test that class's gradient."""
+    targets = losses.others(scores, classes).argmax(1)
+    if abstain is None:
+        return targets
+    return targets.masked_fill(
+        (torch.arange(len(classes), device=classes.device) % 3 > 0) & (classes != abstain), abstain
+    )
+
+
 def seeded_scores(view: View, x: Tensor, seed: int = 0) -> Tensor:
     """The scores with a random model's draws fixed, so that two nearby batches can be compared."""
     with seeded(seed, x.device):

@@ -10,7 +10,7 @@ from scipy import special
 from torch import Tensor, nn
 
 from unfooled.evaluation.diagnostics.checks import Reason, check
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 from unfooled.evaluation.statistics import paired_test
 from unfooled.models import Architecture, Prepared
 from unfooled.runtime.failures import model_may_fail

@@ -26,7 +26,7 @@ from unfooled.evaluation.diagnostics.probes import (
     same_margins,
     seeded_scores,
 )
-from unfooled.evaluation.report import Check
+from unfooled.evaluation.records import Check
 from unfooled.runtime.model_info import HALF_ROUNDING
 from unfooled.runtime.view import View
 from unfooled.threats import Threat
@@ -42,7 +42,7 @@ class Vetting:
 
     def __init__(self, real: View, paths: Paths, threat: Threat, generator: torch.Generator, repeatable: bool) -> None:
         self.real, self.paths, self.generator, self.repeatable = real, paths, generator, repeatable
-        self.wide_step = max(radius_per_pixel(threat, paths.origin), SMALLEST_WIDE_STEP)
+        self.wide_step = max(float(radius_per_pixel(threat, paths.origin)), SMALLEST_WIDE_STEP)
         self.jumps = self._jumps(real)
         self._agreements: dict[Candidate, float] = {}
         self.found_same_boundary = False  # some surrogate decides as the model does, from other scores
