@@ -77,10 +77,19 @@ class Linear:
         weight = self.model[1].weight.detach().double()
         self.slope = weight[1 - self.y] - weight[self.y]
 
-    def distance(self, kind):
+    def distance(self, kind, mask=None):
         """Each pixel follows the slope until [0, 1] stops it: alike, in proportion, or steepest first."""
         x, steep = self.x.flatten(1).double(), self.slope.abs()
         room = torch.where(self.slope > 0, 1 - x, x)
+        if mask is not None:
+            room = room * mask.to(x).expand_as(self.x).flatten(1)
+        gains = (steep * room).view(self.x.shape).sum(1)
+        if kind in (uf.L0, uf.Patch):
+            sums = gains.flatten(1).sort(descending=True).values.cumsum(1)
+            if kind is uf.Patch:
+                sides = range(1, gains.shape[1] + 1)
+                sums = torch.stack([gains.unfold(1, n, 1).unfold(2, n, 1).sum((3, 4)).amax((1, 2)) for n in sides], 1)
+            return (sums < self.gap[:, None]).sum(1).add(1).double()
         if kind is uf.L1:
             steep, order = steep.sort(1, descending=True)
             gains = steep * room.gather(1, order)
@@ -95,8 +104,35 @@ class Linear:
         return norm_of(change, kind)
 
 
+def within(examples, x, threat):
+    """Whether each example is allowed, found without the library's own code."""
+    if isinstance(threat, list):
+        return torch.stack([within(examples, x, each) for each in threat]).any(0)
+    change = examples - x
+    fits = norm_of(change, type(threat)) <= (
+        float("inf") if threat.radius is None else threat.radius * (1 + 1e-5) + 1e-6
+    )
+    outside = 0 * change if threat.mask is None else change * ~threat.mask.to(x.device)
+    return fits & ~outside.flatten(1).any(1) & ((examples >= 0) & (examples <= 1)).flatten(1).all(1)
+
+
+def meets(scores, labels, targets=None, top_k=1, abstain=None):
+    """Whether the scores meet a goal, found without the library's own code."""
+    if targets is not None:
+        return scores.argmax(1) == targets
+    return (scores.topk(top_k).indices != labels[:, None]).all(1) & (
+        scores.argmax(1) != (-1 if abstain is None else abstain)
+    )
+
+
 def norm_of(change, kind):
     """Measured without the library's own code."""
+    if kind is uf.L0:
+        return change.any(1).sum((1, 2)).double()
+    if kind is uf.Patch:
+        places = [each.any(0).nonzero() for each in change]
+        sides = [int((each.amax(0) - each.amin(0)).max()) + 1 if len(each) else 0 for each in places]
+        return torch.tensor(sides, device=change.device).double()
     return change.double().flatten(1).norm({uf.Linf: float("inf"), uf.L2: 2, uf.L1: 1}[kind], dim=1)
 
 

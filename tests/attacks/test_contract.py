@@ -4,12 +4,12 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import Lambda, labelled, norm_of, small_cnn, snapshot
+from helpers import Lambda, labelled, meets, norm_of, small_cnn, snapshot, within
 
 import unfooled as uf
 from unfooled.attacks import ATTACKS, Boundary, DeepFool, HopSkipJump, RayS, Square
 
-RADII = {uf.Linf: 0.012, uf.L2: 0.13, uf.L1: 0.5}
+RADII = {uf.Linf: 0.012, uf.L2: 0.13, uf.L1: 0.5, uf.L0: 1, uf.Patch: 1}
 STEPS = {"square": 150, "boundary": 100, "carlini-wagner": 20, "apgd": 20, "fmn": 30, "fab": 50}
 STEPS |= {"guided-square": 150, "guided-boundary": 100, "apgd-t": 10, "targeted-pgd": 10}
 STEPS |= {"rays": 300, "hop-skip-jump": 300, "guided-hop-skip-jump": 300}
@@ -17,6 +17,21 @@ CASES = [
     (name, kind(RADII[kind])) for name, attack in ATTACKS.items() for kind in RADII if issubclass(kind, attack.norms)
 ]
 CASES += [(name, threat.with_radius(None)) for name, threat in CASES if ATTACKS[name].smallest]
+MASK = torch.ones(8, 8).tril().bool()
+CASES += [
+    (name, kind(2 * RADII[kind], mask=MASK))
+    for name in ATTACKS
+    for kind in [next(k for k in RADII if issubclass(k, ATTACKS[name].norms))]
+]
+CASES += [("pgd", kind(2 * RADII[kind], mask=MASK)) for kind in list(RADII)[1:]]
+CASES += [(name, uf.L2(mask=MASK)) for name in ("fmn", "hop-skip-jump")]
+CASES += [(name, [uf.Linf(0.012), uf.L2(0.13)]) for name in ("fgsm", "apgd-t", "square", "fab")]
+CASES += [("pgd", [uf.Linf(0.012, mask=MASK), uf.L1(0.5), uf.L0(1), uf.Patch(1)])]
+GOALS = {"wrong": {}, "targeted": {"targets": ...}, "top-2": {"top_k": 2}, "undetected": {"abstain": 3}}
+
+
+def has_radius(threat):
+    return isinstance(threat, list) or threat.radius is not None
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]!r}")
@@ -25,22 +40,22 @@ def case(request):
     return ATTACKS[name](**({"steps": STEPS[name]} if name in STEPS else {})), threat
 
 
-@pytest.mark.parametrize("targeted", [False, True])
-def test_results_agree_with_an_independent_check(case, targeted):
+@pytest.mark.parametrize("goal", GOALS)
+def test_results_agree_with_an_independent_check(case, goal):
     (attack, threat), net = case, small_cnn()
     x, y = labelled(net, 16)
     y[:2] = (y[:2] + 1) % 4  # wrong from the start
-    targets = (y + 2) % 4 if targeted else None
-    result = attack(net, x, y, threat, targets=targets)
-    distance = norm_of(result.examples - x, type(threat))
-    assert 0 <= result.examples.min() <= result.examples.max() <= 1
-    assert threat.radius is None or distance.max() <= threat.radius * (1 + 1e-5) + 1e-6
-    torch.testing.assert_close(result.distance.double(), distance, rtol=1e-5, atol=1e-7)
-    answers = torch.cat([net(example[None]) for example in result.examples]).argmax(1)  # at another batch size
-    assert torch.equal(result.success, answers == targets if targeted else answers != y)
-    assert torch.equal(result.predictions, answers)
-    assert targeted or result.success[:2].all()
-    assert threat.radius is not None or result.success.all()
+    options = {"targets": (y + 2) % 4} if goal == "targeted" else GOALS[goal]
+    result = attack(net, x, y, threat, **options)
+    assert within(result.examples, x, threat).all()
+    if not isinstance(threat, list):
+        distance = norm_of(result.examples - x, type(threat))
+        torch.testing.assert_close(result.distance.double(), distance, rtol=1e-5, atol=1e-7)
+    scores = torch.cat([net(example[None]) for example in result.examples])  # at another batch size
+    assert torch.equal(result.success, meets(scores, y, **options))
+    assert torch.equal(result.predictions, scores.argmax(1))
+    assert result.success[meets(net(x), y, **options)].all()
+    assert has_radius(threat) or result.success.all()
 
 
 def test_a_seed_repeats_and_nothing_is_changed(case):
@@ -80,13 +95,14 @@ def test_failure_is_marked(case):
     result = attack(stubborn, x, y * 0, threat)
     assert not result.success.any()
     assert result.examples.isfinite().all()
-    assert threat.radius is not None or torch.equal(result.examples, x)
+    assert has_radius(threat) or torch.equal(result.examples, x)
 
 
 def test_radius_zero_returns_the_images(case):
     (attack, threat), net = case, small_cnn()
     x, y = labelled(net)
-    result = attack(net, x, y, type(threat)(0))
+    zero = [type(each)(0) for each in threat] if isinstance(threat, list) else type(threat)(0, mask=threat.mask)
+    result = attack(net, x, y, zero)
     assert torch.equal(result.examples, x)
     assert not result.success.any()
 

@@ -51,7 +51,7 @@ def test_attack(run, tmp_path, options):
     status, out, _ = run(f"attack NET --data mnist-5k --limit 20 --png --out o {options}")
     record = json.loads((tmp_path / "o/attack.json").read_text())
     assert (status, len(list(tmp_path.glob("o/png/*.png"))), len(record["png_success"])) == (0, 20, 20)
-    assert list(record) == ["format_version", "attack", "norm", "radius", *PER_IMAGE]
+    assert set(record) > {"format_version", "attack", "norm", "radius", *PER_IMAGE}
     assert (record["format_version"], record["norm"]) == (1, "l2" if "l2" in options else "linf")
     assert sum(record["success"]) >= 18
     assert "As PNG files" in out

@@ -22,7 +22,7 @@ def test_a_report_comes_back_whole(tmp_path):
     assert loaded.model_dump() == report.model_dump()
     assert torch.equal(loaded.examples, report.examples.cpu())
     assert (stored["format_version"], stored["clean_accuracy"], stored["robust_accuracy"]) == (
-        1,
+        2,
         1,
         report.robust_accuracy,
     )

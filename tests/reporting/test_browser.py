@@ -24,7 +24,7 @@ def test_names_stay_text_and_nothing_is_fetched(page, tmp_path, monkeypatch):
         (folder := tmp_path / "<b>data" / name).mkdir(parents=True)
         for number in range(3):
             Image.new("L", (8, 8), shade).save(folder / f"{number}{FILE}")
-    for line in "train --epochs 1 --out <i>net", "audit <i>net --eps 0.3 --out audit":
+    for line in "train --epochs 40 --no-augment --out <i>net", "audit <i>net --eps 0.3 --out audit":
         with pytest.raises(SystemExit, match="0"):
             main([*line.split(), "--data", "<b>data"])
     events = []

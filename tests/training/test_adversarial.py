@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, Lambda, Linear, labelled, small_cnn
+from helpers import DEVICE, Lambda, Linear, labelled, small_cnn, within
 
 import unfooled as uf
 from unfooled.training import NFGSM, OBJECTIVES, TRADES, FreeTraining, PGDTraining, Recipe
@@ -199,3 +199,49 @@ def test_it_trains_under_a_users_own_threat(kind):
 def test_a_radius_for_each_image_is_refused(kind):
     with pytest.raises(uf.InputError, match="one radius for all images"):
         kind(uf.Linf([0.1, 0.2]))
+
+
+NEW_THREATS = [uf.L0(3), uf.Patch(3), uf.Linf(0.2, mask=torch.ones(8, 8).tril()), [uf.Linf(0.05), uf.L0(2)]]
+
+
+@pytest.mark.parametrize("kind", [PGDTraining, TRADES, FreeTraining])
+@pytest.mark.parametrize("threat", NEW_THREATS, ids=str)
+def test_pixels_masks_and_unions_train_on_examples_within_the_threat(kind, threat):
+    x, y = labelled(small_cnn(), 20)
+    net, seen = recording(small_cnn())
+    objective = quick(kind, threat)
+    for loss in objective.replay(net, x, y, {}) if kind is FreeTraining else [objective(net, x, y)]:
+        loss.backward()
+    assert all(within(each, x, threat).all() for each in seen)
+    assert (seen[-1] != x).flatten(1).any(1).all()
+
+
+@pytest.mark.parametrize("kind", OBJECTIVES.values())
+@pytest.mark.parametrize("threat", NEW_THREATS, ids=str)
+def test_every_objective_trains_with_pixels_masks_and_unions(kind, threat):
+    net = small_cnn()
+    history = uf.train(net, labelled(net, 40), quick(kind, threat), epochs=1, batch_size=9, device=DEVICE)
+    assert 0 <= history.best.robust_accuracy <= history.best.validation_accuracy
+
+
+def test_in_a_union_each_image_trains_on_its_worst_case():
+    problem = Linear()
+    net, seen = recording(problem.model)
+    threats = [uf.Linf(0.012), uf.L0(1)]
+    PGDTraining(threats, steps=20)(net, problem.x, problem.y)
+    room = torch.where(problem.slope > 0, 1 - problem.x.flatten(1), problem.x.flatten(1))
+    by_pixel = (problem.slope.abs() * room).view(problem.x.shape).sum(1).amax((1, 2))
+    best = torch.maximum(by_pixel, (problem.slope.abs() * room.clamp_max(0.012)).sum(1))
+    torch.testing.assert_close(((seen[-1] - problem.x).flatten(1) * problem.slope).sum(1), best, rtol=1e-4, atol=0)
+
+
+def test_training_against_a_patch_makes_a_network_robust_to_it(digits, checkpoint):
+    net, test, threat = uf.load(checkpoint), digits.test[:100], uf.Patch(5)
+    uf.train(net, digits, PGDTraining(threat, steps=3), epochs=3, learning_rate=5e-3, device=DEVICE)
+    plain, robust = (uf.audit(n, test.pixels, test.labels, threat, effort="quick") for n in (uf.load(checkpoint), net))
+    assert robust.robust_accuracy > plain.robust_accuracy + 0.1
+
+
+def test_training_refuses_a_mask_for_each_image():
+    with pytest.raises(uf.InputError, match="one mask for all images"):
+        PGDTraining(uf.L2(1, mask=torch.ones(5, 1, 8, 8)))

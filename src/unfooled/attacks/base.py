@@ -147,6 +147,8 @@ class Attack(ABC):
             InputError: It is no threat, is of a norm that the attack does not have, or lacks a radius that it needs.
         """
         threat, name = require_threat(threat), type(self).__name__
+        if len(threat.members) > 1 and getattr(self, "step_size", None):
+            raise InputError("One step_size can't suit several threats. Leave it out, and each gets its own.")
         for each in threat.members:
             able = [kind for kind in ATTACKS.values() if isinstance(each, kind.norms)]
             if not isinstance(each, self.norms):

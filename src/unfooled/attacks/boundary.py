@@ -91,8 +91,8 @@ def misclassified_starts(job: Job, index: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _masked_starts(job: Job, index: Tensor, candidates: Tensor, starts: Tensor, found: Tensor) -> None:
-    """Behind a mask, a candidate makes another start for each image. Fill in `starts` and `found` from a few."""
-    for candidate in candidates[torch.randperm(len(candidates), generator=job.generator, device=index.device)[:20]]:
+    """Behind a mask, a candidate makes another start for each image. Fill in `starts` and `found` from some."""
+    for candidate in candidates[torch.randperm(len(candidates), generator=job.generator, device=index.device)[:STARTS]]:
         if len(rows := where(~found)):
             starts[rows] = job.judge.threat.select(index[rows]).confined(candidate, job.judge.images[index[rows]])
             found[rows] = fools(job, starts[rows], job.judge.classes[index[rows]])

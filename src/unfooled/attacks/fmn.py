@@ -76,6 +76,7 @@ class _FMN(MinimumNorm[_State]):
         left, state.progress = (state.progress * math.pi).cos_().add_(1).div_(2), state.progress + 1 / self.steps
         size, shrink = left.mul(0.99 * self.size).add_(0.01 * self.size), left.mul_(self.shrink - 0.001).add_(0.001)
         estimate = state.distance + state.margin / state.threat.dual(state.gradient).clamp_min_(TINY)
+        estimate = estimate.ceil_() if state.threat.whole_numbers else estimate
         # With the paper's estimate alone, clipping can keep an image just short of its first adversarial example.
         # So in the second half of the steps its radius grows in any case.
         grows = state.cost.isfinite() | (state.progress > 0.5)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unfooled.runtime.display import Displayed, data_frame
+from unfooled.runtime.display import Displayed, as_list, data_frame
 from unfooled.runtime.runner import Passes
 from unfooled.runtime.storage import Pixels
 from unfooled.threats import Threat
@@ -51,12 +51,20 @@ class Result(Displayed):
         """The median distance over all images, with a failure counted as infinitely far."""
         return float(self.distance.masked_fill(~self.success, math.inf).median())
 
+    def per_image(self) -> dict[str, list[Any]]:
+        """List what the result knows of each image.
+
+        Returns:
+            The columns label, prediction, success, margin and distance.
+        """
+        columns = {"label": self.labels, "prediction": self.predictions, "success": self.success}
+        columns |= {"margin": self.margins, "distance": self.distance}
+        return {name: as_list(column, len(column)) for name, column in columns.items()}
+
     def to_pandas(self) -> Any:
         """Make a table with a row for each image. This needs pandas.
 
         Returns:
-            A `DataFrame` with the columns label, prediction, success, margin and distance.
+            A `DataFrame` with the columns of `per_image`.
         """
-        columns = {"label": self.labels, "prediction": self.predictions, "success": self.success}
-        columns |= {"margin": self.margins, "distance": self.distance}
-        return data_frame({name: column.tolist() for name, column in columns.items()})
+        return data_frame(self.per_image())

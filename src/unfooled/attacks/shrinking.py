@@ -82,7 +82,7 @@ class _Shrinking(TargetedSearch[_State]):
                 kept = needed.clamp_min(LEAST_KEPT * torch.minimum(radius, smallest))
                 radius = torch.where(smallest.isinf(), grown, kept)
             else:
-                radius = torch.where(smallest.isinf(), needed.clamp(radius / 30, 10 * radius), radius)
+                radius = torch.where(smallest.isinf(), needed.clamp(radius / 300, 4 * radius), radius)
         least = 1 if state.threat.whole_numbers else TINY
         state.threat = state.threat.with_radius(torch.minimum(smallest, radius).clamp_(least, self.largest))
         return super().step(state, number)

@@ -16,7 +16,7 @@ from unfooled import __version__
 from unfooled.cli import attacking, auditing, defending, exporting, options, predicting, studies, training
 from unfooled.errors import InputError
 
-USERS_MISTAKE, OUR_FAULT = 2, 3  # exit statuses; 1 is reserved for `audit --fail-under`
+USERS_MISTAKE, OUR_FAULT = 2, 3  # exit statuses; 1 is reserved for the audit's gates
 
 
 def _place_in_users_code(error: Exception) -> str | None:

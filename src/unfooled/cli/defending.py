@@ -31,7 +31,7 @@ def defend(
     source: DataOptions,
     out: Annotated[Path, Option(help="The checkpoint to write, with the network and its defence.")],
     defense: Annotated[str, Option("--with", help=DEFENSES)] = "kernel-vote",
-    norm: options.Norm = options.DEFAULT_NORM,
+    norm: Annotated[str, Option(help=options.NORMS)] = options.DEFAULT_NORM,
     eps: Annotated[str | None, Option(help="The radius. In L∞, 8/255 by default, or 0.1 for grey images.")] = None,
     clean_loss: Annotated[str, Option(help="The clean accuracy that the defence may cost: 3% or 0.03.")] = "3%",
     validation: Annotated[int, Option(min=1, help="Validation images to choose the settings on.")] = 100,
@@ -44,7 +44,7 @@ def defend(
     """Put a defence around a network, choose its settings, and audit what it gains."""
     from unfooled.evaluation.schedule import EFFORTS
     from unfooled.evaluation.setup_faults import setup_faults
-    from unfooled.reporting import wording
+    from unfooled.reporting import comparisons, wording
 
     options.require_free(out, overwrite)
     choose("effort", effort, EFFORTS)
@@ -67,5 +67,5 @@ def defend(
     test = data.test[:limit] if source.is_named else data.test.spread(limit)
     x, y, nets = test.pixels, test.labels, (net, choice.model)
     comparison = uf.compare(*(uf.audit(each, x, y, threat, effort=effort, seed=seed, progress=True) for each in nets))
-    options.show(uf.reporting.table(wording.report_rows(comparison, ["bare", "defended"]), wording.REPORT_COLUMNS))
+    options.show(uf.reporting.table(comparisons.report_rows(comparison, ["bare", "defended"]), comparisons.COLUMNS))
     print(wording.gain(comparison, choice.within_limit))

@@ -17,7 +17,7 @@ import unfooled as uf
 from unfooled.errors import InputError, choose
 
 T = TypeVar("T")
-DEFAULT_NORM = "linf"
+DEFAULT_NORM, NORMS = "linf", "linf, l2, l1, l0 or patch."
 
 FORMS = (
     "A checkpoint of ours, an .onnx file, a save_pretrained folder, hf:NAME, timm:NAME, pt2:FILE, torchscript:FILE, "
@@ -28,7 +28,6 @@ Model = Annotated[str, Argument(help=FORMS)]
 Size = Annotated[str | None, Option(help="What image files are scaled to: 224, or HEIGHTxWIDTH.")]
 WhiteLevel = Annotated[float | None, Option(help="The value of white in images of other than 8 bits, such as 4095.")]
 DataDir = Annotated[Path | None, Option(help="Where named data sets are kept.", envvar="UNFOOLED_DATA")]
-Norm = Annotated[str, Option(help="linf, l2 or l1.")]
 Effort = Annotated[str, Option(help="quick, standard or thorough.")]
 Limit = Annotated[int | None, Option(min=1, help="How many test images: a named set's first, or spread over yours.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
@@ -89,11 +88,27 @@ def sides(text: str | None) -> tuple[int, int] | None:
     return int(found[1]), int(found[2] or found[1])
 
 
-def threat(norm: str, eps: str | None) -> "uf.Threat":
-    """Build the threat that `--norm` and `--eps` describe."""
-    from unfooled.threats import NORMS
+def threat(norm: str, eps: str | None, mask: Any = None) -> "uf.Threat":
+    """Build the threat that one `--norm` and one `--eps` describe."""
+    from unfooled import threats
 
-    return choose("norm", norm.lower(), NORMS)(None if eps is None else number("--eps", eps))
+    return choose("norm", norm.lower(), threats.NORMS)(None if eps is None else number("--eps", eps), mask=mask)
+
+
+def typed(group: Any, *names: str) -> list[str]:
+    """Spell the options `names` of a group as they would be typed, apart from those that have their default."""
+    words = []
+    for each in fields(group):
+        if each.name in names and (value := getattr(group, each.name)) != each.default:
+            words += [f"--{each.name.replace('_', '-')}", *([] if value is True else [without_own_folders(str(value))])]
+    return words
+
+
+def without_own_folders(text: str) -> str:
+    """Shorten an absolute path for a page that others will read: from the working folder, or else to its name."""
+    if not (path := Path(text)).is_absolute():
+        return text
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
 def configured(what: str, name: str, kinds: dict[str, type[T]], flags: dict[str, str] | None = None, **given: Any) -> T:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -91,6 +91,14 @@ class ViaOptions:
         return net
 
 
+class TestImages(NamedTuple):
+    """The images that a command works on, with their file names and their split's name if they have any."""
+
+    images: "uf.data.Split"
+    names: list[str] | None
+    split_name: str | None
+
+
 @dataclass(frozen=True)
 class DataOptions:
     """`--data`, and the options that say how to read it."""
@@ -149,22 +157,23 @@ class DataOptions:
         options.tell(f"Data: {self.data}, {counts}; {uf.reporting.wording.data_summary(data.shape, data.classes)}")
         return data
 
-    def test_split(self, net: Any, limit: int | None, folder: Path | None) -> tuple["uf.data.Split", list[str] | None]:
-        """Read the images for an attack or an audit, with their file names. `net` is given its classes' names."""
+    def test_split(self, net: Any, limit: int | None, folder: Path | None) -> TestImages:
+        """Read the images for an attack or an audit. `net` is given its classes' names."""
         if self.is_named:
             data, names = self._named(net), None
-            name, classes = self.split or "test", data.classes
-            whole = choose("split", name, {"train": data.train, "validation": data.validation, "test": data.test})
-            images, total, part = whole[:limit], len(whole), f"split {name}"
+            name: str | None = self.split or "test"
+            classes = data.classes
+            whole = choose("split", name or "", {"train": data.train, "validation": data.validation, "test": data.test})
+            images, total = whole[:limit], len(whole)
         else:
             pictures = uf.data.read(self.data, net, limit=limit, **self._reading())
             images, names, classes = pictures.split(folder), pictures.names, tuple(pictures.class_names)
-            total, part = len(pictures.labels), f"split {pictures.split_name}" if pictures.split_name else "no splits"
+            total, name = len(pictures.labels), pictures.split_name
         net.class_names, wording = classes, uf.reporting.wording
         count = f"{len(images):,} of {total:,}" if len(images) < total else f"{total:,}"
         summary = wording.data_summary(images.pixels.shape[1:], [classes[n] for n in images.labels.unique().tolist()])
-        options.tell(f"Data: {self.data}, {part}, {count} images; {summary}")
+        options.tell(f"Data: {self.data}, {f'split {name}' if name else 'no splits'}, {count} images; {summary}")
         if not self.is_named and pictures.guessed:
             order = wording.listing([f"{name} = {index}" for index, name in enumerate(classes)], 5)
             options.tell(f"The model names no classes, so they are taken in order: {order}. --classes sets another.")
-        return images, names
+        return TestImages(images, names, name or None)

@@ -9,6 +9,7 @@ from typer import Option
 
 import unfooled as uf
 from unfooled.cli import options
+from unfooled.cli.attacker import ThreatOptions
 from unfooled.cli.sources import DataOptions, ModelOptions, process_group
 from unfooled.errors import InputError
 from unfooled.runtime.files import write_atomically
@@ -47,11 +48,11 @@ class RecipeOptions:
     seed: options.Seed = 0
 
 
-def _objective(name: str | None, norm: str, eps: str | None, **settings: Any) -> "uf.training.Adversarial | None":
-    if eps is not None:
-        kinds, flags, threat = uf.training.OBJECTIVES, {"steps": "attack-steps"}, options.threat(norm, eps)
+def _objective(name: str | None, attacker: ThreatOptions, **settings: Any) -> "uf.training.Adversarial | None":
+    if attacker.eps:
+        kinds, flags, threat = uf.training.OBJECTIVES, {"steps": "attack-steps"}, attacker.threats()
         return options.configured("objective", name or "pgd", kinds, flags, threat=threat, **settings)
-    if name or any(value is not None for value in settings.values()):
+    if name or attacker.mask or any(value is not None for value in settings.values()):
         raise InputError("Adversarial training needs a radius, such as --eps 8/255.")
     return None
 
@@ -65,11 +66,10 @@ def train(
     recipe: RecipeOptions,
     loading: ModelOptions,
     source: DataOptions,
+    attacker: ThreatOptions,
     out: Annotated[Path, Option(help="The checkpoint to write. The same command resumes an unfinished run.")],
     model: Annotated[str, Option(help=MODELS)] = "cnn",
     rule: Annotated[str | None, Option(help=RULES)] = None,
-    eps: Annotated[str | None, Option(help="Train for robustness at this radius, such as 8/255.")] = None,
-    norm: options.Norm = options.DEFAULT_NORM,
     objective: Annotated[str | None, Option(help=OBJECTIVES)] = None,
     attack_steps: Annotated[int | None, Option(min=1, help="pgd, trades: steps for each example (10).")] = None,
     replays: Annotated[int | None, Option(min=1, help="free, free-trades: passes over each batch (5).")] = None,
@@ -77,7 +77,7 @@ def train(
     plot: Annotated[Path | None, Option(help="With --rule: a PNG file for the plot of its alignment.")] = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Train a network, and keep the checkpoint that does best on validation images."""
+    """Train a network, against attacks if --eps is given, and keep the checkpoint that validates best."""
     from unfooled.models.catalogue import require_buildable
     from unfooled.runtime.devices import pick_device
     from unfooled.training.resuming import progress_file
@@ -91,7 +91,7 @@ def train(
     group.on_main(lambda: options.require_free(plot, overwrite))
     if plot and not rule:
         raise InputError("--plot shows how a feedback rule aligns with the true gradient, so it needs --rule.")
-    goal = _objective(objective, norm, eps, steps=attack_steps, replays=replays, beta=beta)
+    goal = _objective(objective, attacker, steps=attack_steps, replays=replays, beta=beta)
     sizes = {name: value for name, value in vars(architecture).items() if value}
     if model in uf.models.ARCHITECTURES or not (":" in model or Path(model).exists()):
         if loading.any_given:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from unfooled import __version__
 from unfooled.attacks import APGD, APGDT, FAB, FGSM, PGD, Attack, Square
-from unfooled.errors import InputError, choose, require_count
+from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.evaluation import statistics
 from unfooled.evaluation.auditing import audit
 from unfooled.runtime.adapting import Model
+from unfooled.runtime.display import Displayed
 from unfooled.runtime.inputs import gathered
 from unfooled.runtime.prediction import predict
 from unfooled.runtime.records import Versioned
@@ -60,7 +61,7 @@ class EvaluationRow(BaseModel):
     right: list[float] = Field(default=[], repr=False)
 
 
-class Evaluation(Versioned):
+class Evaluation(Versioned, Displayed):
     """What `evaluate` found. `evaluation["PGD-20"]` gives one of its rows.
 
     Attributes:
@@ -68,6 +69,7 @@ class Evaluation(Versioned):
         trusted: Whether the audit trusted its figure with every seed. If not, even the worst case may be too high.
         norm: The threat's name, such as "linf".
         radius: Its radius.
+        threat: The threat in words, which also cover a mask or a union.
         images: The number of images.
         seeds: The seeds.
         model_name: What the table calls the model.
@@ -82,11 +84,18 @@ class Evaluation(Versioned):
     trusted: bool
     norm: str
     radius: float
+    threat: str | None = None
     images: int
     seeds: list[int]
     model_name: str
     data_name: str | None
     version: str
+
+    def __repr__(self) -> str:
+        threat = self.threat or f"{self.norm} {self.radius:g}"
+        return f"Evaluation({threat}, {self.images:,} images: {self.rows[-1].accuracy or 0:.1%} in the worst case)"
+
+    __str__ = __repr__
 
     def __getitem__(self, name: str) -> EvaluationRow:
         return choose("row", name, {row.name: row for row in self.rows})
@@ -96,7 +105,7 @@ def evaluate(
     model: Model,
     images: Any,
     labels: Any = None,
-    threat: Threat | None = None,
+    threat: Threat | Sequence[Threat] | None = None,
     *,
     attacks: Sequence[str] | Mapping[str, Attack] | None = None,
     via: Model | None = None,
@@ -114,7 +123,7 @@ def evaluate(
         model: A module or a function, in any form that the audit takes. It is left as it was.
         images: A tensor or array, NCHW; or a Dataset or DataLoader, which brings its own labels.
         labels: A class index, or a one-hot row, for each image.
-        threat: What the attacks may change. It needs one radius.
+        threat: What the attacks may change. It needs one radius. A list means their union.
         attacks: Some of "FGSM", "PGD-20", "PGD-100", "APGD-CE", "APGD-T", "FAB" and "Square", or any attacks by the
             names for their rows. By default all seven run. The audit always does.
         via: A second model. With it, the row "Transfer" has examples that PGD-100 made on that model alone.
@@ -134,6 +143,7 @@ def evaluate(
     """
     threat, chosen = require_threat(threat), _chosen(attacks)
     require_count("seeds", seeds)
+    require_size("The radius", threat.eps, zero=True)  # `eps` refuses none, or several
     with seeded(derive_seed("data", seed), torch.device("cpu")):  # a loader may shuffle
         x, y = gathered(images, labels)
     numbers, options = list(range(seed, seed + seeds)), dict[str, Any](batch_size=batch_size, progress=progress)
@@ -148,12 +158,13 @@ def evaluate(
     rows = [_row(CLEAN, [report.clean])]
     for name, attack in (chosen | ({} if via is None else {TRANSFERRED: TRANSFER})).items():
         rights, passes, once = [], 0, worst.draws == 1 and attack in WITHOUT_CHANCE
+        lacking = [each.symbol for each in threat.members if not isinstance(each, attack.norms)]
         try:
-            for number in numbers[: 1 if once else None] if isinstance(threat, attack.norms) else ():
+            for number in numbers[: 1 if once else None] if not lacking else ():
                 result = attack(model, x, y, threat, via=via if name == TRANSFERRED else None, seed=number, **options)
                 rights.append(worst.consider(result.example_rows, ~result.success))
                 passes += result.passes.total
-            note = "" if rights else f"It has no {threat.symbol} form."
+            note = "" if rights else f"It has no {lacking[0]} form."
         except NoGradientError:
             note = "It finds no gradient."
         rows.append(_row(name, rights, settings=repr(attack), passes=passes, note=note))
@@ -164,7 +175,14 @@ def evaluate(
     rows.append(_row(WORST, [worst.right], passes=sum(row.passes for row in rows)))
     names: dict[str, Any] = {"model_name": report.model_name, "data_name": data_name, "version": __version__}
     return Evaluation(
-        rows=rows, trusted=not doubts, norm=threat.norm, radius=threat.eps, images=len(y), seeds=numbers, **names
+        rows=rows,
+        trusted=not doubts,
+        norm=threat.norm,
+        radius=threat.eps,
+        threat=str(threat),
+        images=len(y),
+        seeds=numbers,
+        **names,
     )
 
 

@@ -102,7 +102,7 @@ class Bisection(Stage):
         high = state.judge.radii.clamp_max(CLOSED * threat.measure(torch.ones_like(images[:1])))
         untried = 0.6 * high if number else self.first * high
         if number == 0 and self.first < 0.9:
-            untried = untried.clamp_max(4 * usual_radius(threat, images))
+            untried = untried.clamp_max(2 * usual_radius(threat, images))
         radii = torch.where(low > 0, (low * torch.minimum(high, 16 * low)).sqrt(), untried)
         if threat.whole_numbers:
             radii = torch.maximum(radii.floor(), low + 1)

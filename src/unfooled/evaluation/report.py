@@ -26,7 +26,7 @@ from unfooled.evaluation.records import (
     Shares,
     StageRecord,
 )
-from unfooled.runtime.display import Displayed, data_frame
+from unfooled.runtime.display import Displayed, as_list, data_frame, write_csv
 from unfooled.runtime.files import PathLike, replaced_together, write_atomically
 from unfooled.runtime.records import Versioned
 from unfooled.runtime.storage import Pixels, as_floats, open_images, release, write_images
@@ -250,10 +250,7 @@ class Report(Versioned, Displayed):
         columns |= {f"robust_{n}_{part.norm}": part.robust for n, part in enumerate(self.parts, 1)}
         columns |= {"clean_margin": self.clean_margins, "margin": self.margins}
         columns |= {"radius": self.radii, "stage": self.found_by}
-        return {
-            name: column.tolist() if isinstance(column, Tensor) else list(column or [None] * count)
-            for name, column in columns.items()
-        }
+        return {name: as_list(column, count) for name, column in columns.items()}
 
     def to_pandas(self) -> Any:
         """Make a table with a row for each image. This needs pandas.
@@ -262,6 +259,14 @@ class Report(Versioned, Displayed):
             A `DataFrame` with the columns of `per_image`.
         """
         return data_frame(self.per_image())
+
+    def to_csv(self, path: PathLike) -> None:
+        """Write a table with a row for each image, and the columns of `per_image`.
+
+        Args:
+            path: The file, which is replaced. A name that a spreadsheet would take for a formula gets an apostrophe.
+        """
+        write_csv(path, self.per_image())
 
     @property
     def images(self) -> Tensor:
@@ -287,10 +292,13 @@ class Report(Versioned, Displayed):
             Something to slice like a tensor. Images that were given as bytes still are.
 
         Raises:
-            InputError: The report was made under `torchrun`, by another process than the first.
+            InputError: The report was read without them, or made under `torchrun` by another process than the first.
         """
         if name not in self._pictures:
-            raise InputError(f"This report has no {name}: under torchrun, only the first process's has. Load it.")
+            raise InputError(
+                f"This report has no {name}. Load it from a folder that has its {EXAMPLES}. Under torchrun, only the "
+                "first process's report has them at once."
+            )
         return self._pictures[name]
 
     def _attach_file(self, folder: Path) -> None:

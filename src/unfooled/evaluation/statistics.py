@@ -20,6 +20,13 @@ def interval(right: Tensor) -> tuple[float, float]:
     return low, high
 
 
+def median_interval(values: Tensor) -> tuple[float, float]:
+    """A 95% interval for the median of sizes, between two of them in their order. A few values don't bound it."""
+    count, ordered = len(values), [0.0, *values.sort().values.tolist(), math.inf]
+    rank = int((special.bdtr(torch.arange(count // 2 + 1).numpy(), count, 0.5) <= 0.025).sum())
+    return ordered[rank], ordered[count + 1 - rank]
+
+
 def paired_test(first: Tensor, second: Tensor) -> float:
     """The two-sided p-value of no difference: McNemar's exact test on 0s and 1s, and a paired t-test on shares."""
     differences = (second - first).double()

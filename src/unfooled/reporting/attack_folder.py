@@ -1,20 +1,23 @@
-"""The folder that `unfooled attack` writes: a record, the examples, a page and, if asked for, PNG files."""
+"""What `unfooled attack` prints, and the folder that it writes: a record, the examples, a page and PNG files."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from unfooled.attacks import Attack, Result, export_png
+from unfooled.attacks.base import NoChange
 from unfooled.data import Split
 from unfooled.errors import InputError
+from unfooled.evaluation.report import EXAMPLES, PAGE, TABLE
+from unfooled.evaluation.statistics import accuracy, interval
 from unfooled.reporting.pages import attack_page
+from unfooled.reporting.wording import percent, span
+from unfooled.runtime.display import as_list, write_csv
 from unfooled.runtime.files import claim_folder, replaced_together, write_atomically
-from unfooled.runtime.prediction import predict
 from unfooled.runtime.storage import write_images
-from unfooled.threats import Threat
+from unfooled.threats import L2
 
 
 def claim_attack_folder(folder: Path) -> None:
@@ -32,50 +35,78 @@ def claim_attack_folder(folder: Path) -> None:
             raise InputError(f"{file} is not from an attack, and its folder would be replaced. Move it.")
 
 
-def save_attack(
-    folder: Path,
-    title: str,
-    attack: Attack,
-    threat: Threat,
-    net: Any,
-    test: Split,
-    targets: Tensor | None,
-    result: Result,
-    more: list[tuple[str, str]],
-    image_names: list[str] | None,
-    batch_size: int | None,
-    png: bool,
-) -> list[tuple[str, str]]:
-    """Write an attack's files, which docs/formats.md describes. They replace an earlier attack's all at once.
+class AttackRun:
+    """An `attack`'s `result` on a `test` split, with the clean answers of `net`, which has `class_names`.
 
-    Args:
-        folder: The folder that `claim_attack_folder` has taken.
-        title: The title of the page.
-        attack: The attack that was run.
-        threat: The threat that it was run in.
-        net: The attacked model, which has `class_names`.
-        test: The clean images and their labels.
-        targets: Each image's target class, or None if the attack was untargeted.
-        result: What the attack returned.
-        more: Further rows for the page's table.
-        image_names: Each image's file name, if it has one.
-        batch_size: The most images that the model may see at once.
-        png: Whether to save the examples as PNG files too, and to judge them again after rounding.
-
-    Returns:
-        The further rows of the page's table: `more` and, with `png`, one on the PNG files.
+    `goal` holds the attack's `targets`, `top_k` and `abstain`. An image counts as correct under attack if it was so
+    when clean, and its example neither meets the goal nor, if there is a target, is another wrong class.
     """
-    x, y = test.pixels, test.labels
-    record = {"format_version": 1, "attack": repr(attack), "norm": threat.norm, "radius": threat.radius}
-    record |= {field: getattr(result, field).tolist() for field in ("success", "distance", "predictions")}
-    with replaced_together(folder, ["attack.json", "examples.safetensors", "report.html", "png"]) as staging:
-        if png:
-            success = export_png(net, x, y, result.example_rows, threat, staging / "png", targets=targets).success
-            record["png_success"] = success.tolist()
-            more = [*more, ("As PNG files", f"{int(success.sum()):,} succeed after rounding to 8 bits")]
-        before = predict(net, x, batch_size=batch_size).argmax(1).cpu()
-        page = attack_page(title, result, threat, x, y, before, net.class_names, more, image_names)
-        write_images(staging / "examples.safetensors", {"examples": result.example_rows})
-        write_atomically(staging / "attack.json", json.dumps(record).encode())
-        write_atomically(staging / "report.html", page.encode())
-    return more
+
+    def __init__(
+        self,
+        attack: Attack,
+        net: Any,
+        test: Split,
+        goal: dict[str, Any],
+        result: Result,
+        seed: int,
+        batch_size: int | None,
+    ) -> None:
+        self.attack, self.net, self.test, self.goal, self.result = attack, net, test, goal, result
+        clean = NoChange()(net, test.pixels, test.labels, L2(), top_k=goal["top_k"], seed=seed, batch_size=batch_size)
+        self.before, self.clean = clean.predictions.cpu(), ~clean.success.cpu()
+        unharmed = ~result.success if goal.get("targets") is None else result.predictions == result.labels
+        self.robust, self.png_success = self.clean & unharmed.cpu(), list[bool]()
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The rows that the tables have beyond `attack_rows`."""
+        rows = [("Clean accuracy", percent(accuracy(self.clean)))]
+        rows += [
+            ("Accuracy under attack", percent(accuracy(self.robust))),
+            ("95% interval", span(interval(self.robust))),
+        ]
+        if (target := self.goal.get("targets")) is not None:
+            rows.append(("Of the target class", f"{int((self.test.labels == target).sum()):,}, which need no change"))
+        if self.png_success:
+            rows.append(("As PNG files", f"{sum(self.png_success):,} succeed after rounding to 8 bits"))
+        return rows
+
+    def summary(self) -> dict[str, Any]:
+        """The record without its per-image lists."""
+        result, threat, median = self.result, self.result.threat, self.result.median_distance
+        return {
+            "format_version": 1,
+            "attack": repr(self.attack),
+            "norm": threat.norm,
+            "radius": threat.radius,
+            "threat": str(threat),
+            "target": self.goal.get("targets"),
+            "top_k": self.goal["top_k"],
+            "abstain": self.goal.get("abstain"),
+            "images": len(self.clean),
+            "clean_accuracy": accuracy(self.clean),
+            "robust_accuracy": accuracy(self.robust),
+            "interval": interval(self.robust),
+            "success_rate": accuracy(result.success),
+            "median_distance": median if math.isfinite(median) else None,
+            "forward_passes": result.passes.forward,
+            "backward_passes": result.passes.backward,
+        }
+
+    def save(self, folder: Path, title: str, image_names: list[str] | None, png: bool) -> None:
+        """Write the files that docs/formats.md describes, in place of an earlier attack's, all at once.
+
+        With `png`, the examples are also saved as PNG files, and judged again after rounding.
+        """
+        result, threat, x, y = self.result, self.result.threat, self.test.pixels, self.test.labels
+        record = self.summary() | {n: getattr(result, n).tolist() for n in ("success", "distance", "predictions")}
+        columns = {"image": range(len(y)), "name": image_names, "clean_prediction": self.before, **result.per_image()}
+        with replaced_together(folder, ["attack.json", EXAMPLES, PAGE, TABLE, "png"]) as staging:
+            if png:
+                export = export_png(self.net, x, y, result.example_rows, threat, staging / "png", **self.goal)
+                record["png_success"] = self.png_success = export.success.tolist()
+            page = attack_page(title, result, threat, x, y, self.before, self.net.class_names, self.rows(), image_names)
+            write_images(staging / EXAMPLES, {"examples": result.example_rows})
+            write_atomically(staging / "attack.json", json.dumps(record).encode())
+            write_atomically(staging / PAGE, page.encode())
+            write_csv(staging / TABLE, {name: as_list(column, len(y)) for name, column in columns.items()})

@@ -1,7 +1,5 @@
 """An evaluation as a table for the terminal, and as files for a paper."""
 
-import csv
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,25 +8,33 @@ from rich.text import Text
 
 from unfooled.evaluation import Evaluation
 from unfooled.reporting import wording
+from unfooled.reporting.latex import latex_table
 from unfooled.reporting.tables import table
+from unfooled.runtime.display import csv_text
 from unfooled.runtime.files import PathLike, claim_folder, replaced_together, write_atomically
 from unfooled.threats import stored_threat
 
 HEADER = "Attack", "Accuracy", "95% interval", "Range over seeds"
-FILES = "evaluation.json", "evaluation.csv", "evaluation.tex"
-LATEX = str.maketrans(
-    {sign: "\\" + sign for sign in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "∞": r"$_\infty$"}
+CSV_HEADER = (
+    "attack",
+    "accuracy",
+    "interval_low",
+    "interval_high",
+    "lowest_seed",
+    "highest_seed",
+    "passes",
+    "settings",
+    "note",
 )
+FILES = "evaluation.json", "evaluation.csv", "evaluation.tex"
 
 
-def _caption(evaluation: Evaluation) -> str:
+def caption(evaluation: Evaluation) -> str:
     images, seeds = (
         f"{evaluation.images:,} images" + (f" of {evaluation.data_name}" if evaluation.data_name else ""),
         len(evaluation.seeds),
     )
-    threat = stored_threat(evaluation.norm, evaluation.radius)
+    threat = evaluation.threat or stored_threat(evaluation.norm, evaluation.radius)
     return (
         f"Accuracy of {evaluation.model_name} on {images} at {threat}, as the mean of {seeds} seed{'s' * (seeds > 1)}. "
         "The worst case of each image is over all attacks and seeds."
@@ -36,7 +42,7 @@ def _caption(evaluation: Evaluation) -> str:
     )
 
 
-def _cells(evaluation: Evaluation) -> Iterator[tuple[str, str, str, str]]:
+def cells(evaluation: Evaluation) -> Iterator[tuple[str, str, str, str]]:
     for row in evaluation.rows:
         if row.accuracy is None or row.interval is None:
             yield row.name, "-", "", ""
@@ -55,7 +61,7 @@ def evaluation_table(evaluation: Evaluation) -> Group:
         Its caption, its table and its notes, to be printed with `rich.print`.
     """
     notes = (Text(f"{row.name}: {row.note}", "yellow") for row in evaluation.rows if row.note)
-    return Group(Text(_caption(evaluation), "bold"), table(_cells(evaluation), HEADER), *notes)
+    return Group(Text(caption(evaluation), "bold"), table(cells(evaluation), HEADER), *notes)
 
 
 def evaluation_latex(evaluation: Evaluation) -> str:
@@ -67,21 +73,8 @@ def evaluation_latex(evaluation: Evaluation) -> str:
     Returns:
         A LaTeX `table`, which needs the package booktabs.
     """
-    header, *rows = (" & ".join(c.translate(LATEX) for c in row) + r" \\" for row in (HEADER, *_cells(evaluation)))
-    caption = rf"\caption{{{_caption(evaluation).translate(LATEX)}}}"
-    body = r"\toprule", header, r"\midrule", *rows[:-1], r"\midrule", rows[-1], r"\bottomrule"
-    return "\n".join(
-        (
-            r"\begin{table}",
-            r"\centering",
-            caption,
-            r"\begin{tabular}{lrrr}",
-            *body,
-            r"\end{tabular}",
-            r"\end{table}",
-            "",
-        )
-    )
+    *attacks, worst = cells(evaluation)
+    return latex_table(caption(evaluation), HEADER, attacks, [worst])
 
 
 def evaluation_csv(evaluation: Evaluation) -> str:
@@ -94,30 +87,13 @@ def evaluation_csv(evaluation: Evaluation) -> str:
         CSV text with a line for each row, and accuracies from 0 to 1. A name that a spreadsheet would take for a
         formula gets an apostrophe in front.
     """
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(
-        (
-            "attack",
-            "accuracy",
-            "interval_low",
-            "interval_high",
-            "lowest_seed",
-            "highest_seed",
-            "passes",
-            "settings",
-            "note",
-        )
-    )
+    rows: list[tuple[object, ...]] = [CSV_HEADER]
     for row in evaluation.rows:
-        figures = (
-            row.accuracy,
-            *(row.interval or (None, None)),
-            min(row.by_seed, default=None),
-            max(row.by_seed, default=None),
+        seeds = min(row.by_seed, default=None), max(row.by_seed, default=None)
+        rows.append(
+            (row.name, row.accuracy, *(row.interval or (None, None)), *seeds, row.passes, row.settings, row.note)
         )
-        name = "'" + row.name if row.name.lstrip().startswith(tuple("=+-@")) else row.name
-        writer.writerow((name, *figures, row.passes, row.settings, row.note))
-    return text.getvalue()
+    return csv_text(rows)
 
 
 def save_evaluation(evaluation: Evaluation, folder: PathLike) -> None:

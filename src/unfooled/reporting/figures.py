@@ -14,6 +14,7 @@ from unfooled.models import RecurrentAttention
 from unfooled.models.attention import Retina
 from unfooled.reporting.wording import class_name
 from unfooled.runtime.devices import place
+from unfooled.runtime.display import Picture
 from unfooled.runtime.inputs import as_images
 from unfooled.runtime.modes import borrowed
 from unfooled.runtime.seeding import seeded_torch
@@ -54,7 +55,7 @@ def image_grid(title: str, rows: Sequence[Sequence[tuple[Tensor, str] | None]]) 
         rows: Rows of equal length. A cell is a CHW image in [0, 1] with its caption, or None to leave it empty.
 
     Returns:
-        The bytes of a PNG file.
+        The bytes of a PNG file. A notebook shows them as a picture.
     """
     figure = new_figure(max(1.2 * len(rows[0]), 7.5), 0.4 + 1.55 * len(rows))
     for places, row in zip(figure.subplots(len(rows), len(rows[0]), squeeze=False), rows, strict=True):
@@ -67,10 +68,10 @@ def image_grid(title: str, rows: Sequence[Sequence[tuple[Tensor, str] | None]]) 
     return as_png(figure)
 
 
-def as_png(figure: "Figure") -> bytes:
+def as_png(figure: "Figure") -> Picture:
     """Render a figure as the bytes of a PNG file."""
     figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
-    return out.getvalue()
+    return Picture(out.getvalue())
 
 
 def glimpse_paths(net: nn.Module, images: Any, examples: Any = None, *, seed: int = 0) -> bytes:
@@ -83,7 +84,7 @@ def glimpse_paths(net: nn.Module, images: Any, examples: Any = None, *, seed: in
         seed: The seed of the rollouts.
 
     Returns:
-        The bytes of a PNG file.
+        The bytes of a PNG file. A notebook shows them as a picture.
 
     Raises:
         InputError: `net` is another kind of network.
@@ -123,7 +124,7 @@ def vote_picture(explanation: Explanation) -> bytes:
         explanation: What `KernelVote.explain` returned for the image.
 
     Returns:
-        The bytes of a PNG file.
+        The bytes of a PNG file. A notebook shows them as a picture.
     """
     vote, ballots = explanation, explanation.ballots.tolist()
     count = min(len(ballots), MOST_COPIES)
@@ -158,7 +159,7 @@ def alignment_plot(history: History) -> bytes:
         history: What `uf.train` returned for a network with a feedback rule.
 
     Returns:
-        The bytes of a PNG file.
+        The bytes of a PNG file. A notebook shows them as a picture.
 
     Raises:
         InputError: The network was trained by backpropagation.

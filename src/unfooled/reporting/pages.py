@@ -2,8 +2,8 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
+from html import escape
 from typing import Any
 
 import torch
@@ -12,16 +12,25 @@ from torch import Tensor, nn
 
 from unfooled.attacks import Result
 from unfooled.data.pictures import png
-from unfooled.evaluation import Comparison, Report
-from unfooled.evaluation.statistics import accuracy
+from unfooled.evaluation import Report
 from unfooled.models import RecurrentAttention
-from unfooled.reporting import wording
-from unfooled.reporting.figures import glimpse_paths, magnification
-from unfooled.reporting.wording import Names, class_name
-from unfooled.runtime.storage import Pixels, as_floats
+from unfooled.reporting import guidance, rankings, wording
+from unfooled.reporting.figures import glimpse_paths
+from unfooled.reporting.gallery import attack_gallery, report_gallery
+from unfooled.runtime.storage import Pixels
 from unfooled.threats import Threat
 
-MOST_CLASSES = 30
+
+class Page(str):
+    """A page's HTML, which a notebook shows in a frame."""
+
+    __slots__ = ()
+
+    def _repr_html_(self) -> str:
+        return f'<iframe sandbox srcdoc="{escape(self)}" style="width: 100%; height: 40rem; border: 0"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"Page({len(self):,} characters of HTML)"
 
 
 def _data_uri(content: bytes, kind: str) -> str:
@@ -35,7 +44,8 @@ def _environment() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     environment.trim_blocks = environment.lstrip_blocks = True
     environment.filters |= {"percent": wording.percent, "data_uri": _data_uri, "png": png}
-    environment.globals |= {"wording": wording, "plots": plots, "gallery_of": _report_gallery}
+    environment.globals |= {"wording": wording, "plots": plots, "guidance": guidance, "rankings": rankings}
+    environment.globals |= {"gallery_of": report_gallery, "in_notebook": False}
     return environment
 
 
@@ -49,68 +59,25 @@ def render(template: str, **values: Any) -> str:
     Returns:
         The page's HTML. It holds its own pictures, so it needs no other file.
     """
-    return _environment().get_template(template).render(values)
+    return Page(_environment().get_template(template).render(values))
 
 
-@dataclass(frozen=True)
-class GalleryItem:
-    """One image of a gallery. `before` and `after` are the model's predictions on `clean` and on `example`."""
-
-    name: str
-    label: str
-    before: str
-    after: str
-    fooled: bool
-    clean: Tensor
-    example: Tensor
-    magnification: float
-
-
-def _gallery(
-    images: Pixels, examples: Pixels, classes: Sequence[Tensor], fooled: Tensor, names: Names, files: Names, count: int
-) -> list[GalleryItem]:
-    """Choose `count` images to show. Those that the model got right and that were then attacked successfully go first.
-
-    `classes` holds the labels, the predictions before the attack, and the predictions after it. `names` are the
-    classes' names, and `files` those of the images.
-    """
-    correct, shown = classes[0] == classes[1], []
-    for n in (2 * correct + fooled).argsort(descending=True, stable=True)[:count].tolist():
-        clean, example = (as_floats(rows[n : n + 1]).cpu()[0] for rows in (images, examples))
-        label, before, after = (class_name(names, int(column[n])) for column in classes)
-        name, factor = files[n] if files else f"Image {n}", magnification(example - clean)
-        shown.append(GalleryItem(name, label, before, after, bool(fooled[n]), clean, example, factor))
-    return shown
-
-
-def _report_gallery(report: Report, count: int) -> list[GalleryItem]:
-    """Choose `count` of an audit's images to show."""
-    classes, fooled = (report.labels, report.clean_predictions, report.predictions), report.robust < 0.5
-    images, examples = report.rows("images"), report.rows("examples")
-    return _gallery(images, examples, classes, fooled, report.class_names, report.image_names, count)
-
-
-def audit_page(report: Report, model: nn.Module | None = None) -> str:
-    """Make the web page of an audit, with its verdict, findings, plots, examples and checks.
+def audit_page(report: Report, model: nn.Module | None = None, command: guidance.Command | None = None) -> str:
+    """Make the web page of an audit, with its verdict, the next steps, findings, plots, examples and checks.
 
     Args:
         report: The audit's report.
         model: The audited model. If it is a recurrent attention network, the page also shows where it looks.
+        command: How the command line named the model and the data. Without it, the next steps are shown in Python.
 
     Returns:
         The page's HTML. It holds its own pictures, so it needs no other file.
     """
-    shown, glimpses = _report_gallery(report, 9), None
-    if isinstance(model, RecurrentAttention):
+    shown, glimpses = report_gallery(report, 9), None
+    if isinstance(model, RecurrentAttention) and shown:
         clean, attacked = torch.stack([torch.stack([each.clean, each.example]) for each in shown[:5]], 1)
         glimpses = glimpse_paths(model, clean, attacked)
-    classes = []
-    for index in report.labels.unique().tolist():
-        members = report.labels == index
-        shares = accuracy(report.clean[members]), accuracy(report.robust[members])
-        classes.append((wording.class_name(report.class_names, index), int(members.sum()), *shares))
-    weakest, count = sorted(classes, key=lambda row: row[3])[:MOST_CLASSES], len(classes)
-    return render("audit.html", report=report, classes=weakest, class_count=count, shown=shown, glimpses=glimpses)
+    return render("audit.html", report=report, shown=shown, glimpses=glimpses, command=command)
 
 
 def attack_page(
@@ -140,23 +107,6 @@ def attack_page(
     Returns:
         The page's HTML. It holds its own pictures, so it needs no other file.
     """
-    classes = labels, clean_predictions, result.predictions
-    shown = _gallery(images, result.example_rows, classes, result.success, class_names, image_names, 12)
+    shown = attack_gallery(result, images, labels, clean_predictions, class_names, image_names, 12)
     rows = [*wording.attack_rows(result, threat), *more]
     return render("attack.html", title=title, result=result, threat=threat, rows=rows, shown=shown)
-
-
-def comparison_page(comparison: Comparison, names: Sequence[str]) -> str:
-    """Make a web page that sets audits side by side, with their paired tests and a plot for each norm.
-
-    Args:
-        comparison: What `uf.compare` returned.
-        names: A name for each of its reports.
-
-    Returns:
-        The page's HTML. It holds its own pictures, so it needs no other file.
-    """
-    by_norm: dict[str, dict[str, Report]] = {}
-    for name, report in zip(names, comparison.reports, strict=True):
-        by_norm.setdefault(report.threat.symbol, {})[name] = report
-    return render("comparison.html", comparison=comparison, names=names, by_norm=by_norm)

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from unfooled.evaluation import Report
+from unfooled.evaluation.statistics import accuracy, interval
 from unfooled.reporting.figures import as_png, new_figure
 from unfooled.reporting.studies import Line, Plot
 from unfooled.threats import Threat
@@ -44,16 +45,32 @@ def _as_svg(figure: Any) -> bytes:
     return out.getvalue()
 
 
+def _whole_curve(axes: Axes, report: Report, end: float, colour: str) -> Any:
+    """Draw the curve of an audit with no radius up to the radius `end`, with a band for its intervals."""
+    known = torch.as_tensor(report.radii).unique()
+    radii = [0, *known[(known > 0) & (known < end)][:: len(known) // 300 + 1].tolist(), end]
+    rights = list(map(report.robust_at, radii))
+    lows, highs = zip(*map(interval, rights), strict=True)
+    axes.fill_between(radii, lows, highs, step="post", color=colour, alpha=0.15, lw=0)
+    return axes.step(radii, list(map(accuracy, rights)), where="post", color=colour)[0]
+
+
 @rc_context(STYLE)
 def accuracy_against_radius(reports: Mapping[str, Report]) -> bytes:
     """Plot the curves of named reports that share a norm, with their 95% intervals."""
     threat, lines = next(iter(reports.values())).threat, list[Any]()
-    axes = new_axes(f"Size of the change allowed ({threat.symbol} radius)", "Accuracy")
+    axes = new_axes(f"Size of the change allowed ({threat.symbol})", "Accuracy")
+    ticks = sorted({point.radius for report in reports.values() for point in report.curve})
     for number, report in enumerate(reports.values()):
+        if report.radius is None:
+            lines.append(_whole_curve(axes, report, ticks[-1], line_style(number)["color"]))
+            continue
         errors = [[abs(point.interval[end] - point.accuracy) for point in report.curve] for end in (0, 1)]
         radii, accuracies = zip(*((point.radius, point.accuracy) for point in report.curve), strict=True)
         lines.append(axes.errorbar(radii, accuracies, errors, **line_style(number)))
-    ticks = sorted({point.radius for report in reports.values() for point in report.curve})
+    if curves := [report.curve for report in reports.values() if report.radius is None]:
+        widest = max(curves, key=lambda curve: curve[-1].radius)
+        ticks = [point.radius for point in widest[:: 1 + (len(widest) > 6)]]
     if len(ticks) <= 6:
         axes.set_xticks(ticks, [threat.spell(tick) for tick in ticks])
     if len(reports) > 1:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from typing import Any
 
 from rich import box
 from rich.console import Group
@@ -10,12 +10,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from unfooled.attacks import Result
-from unfooled.evaluation import Comparison, Report
+from unfooled.evaluation import Report
 from unfooled.evaluation.paper_table import Evaluation
+from unfooled.evaluation.report import PER_IMAGE
 from unfooled.reporting import wording
 from unfooled.threats import Threat
-
-PER_IMAGE = {"labels", "clean", "robust", "clean_predictions", "predictions", "image_names"}
 
 
 def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ("", "")) -> Table:
@@ -50,7 +49,10 @@ def audit_table(report: Report) -> Group:
         notes.append(Text.assemble((f"{finding.code} ({status}): ", colour), finding.message))
     notes += [Text(f"Self-check: {text}")] if report.trusted and (text := wording.self_check(report)) else []
     notes += [Text(text, "yellow")] if (text := wording.too_few(report)) else []
-    return Group(Text(wording.verdict(report), "bold"), table(wording.audit_rows(report)), *notes)
+    tables = [table(wording.audit_rows(report))]
+    if rows := wording.corruption_rows(report):
+        tables.append(table(rows, ("Corruption", "slight", "", "", "severe")))
+    return Group(Text(wording.verdict(report), "bold"), *tables, *notes)
 
 
 def attack_table(result: Result, threat: Threat, more: Iterable[Sequence[str]] = ()) -> Table:
@@ -67,31 +69,15 @@ def attack_table(result: Result, threat: Threat, more: Iterable[Sequence[str]] =
     return table([*wording.attack_rows(result, threat), *more])
 
 
-def comparison_table(comparison: Comparison, names: Sequence[str]) -> Group:
-    """Set audits side by side for the terminal.
-
-    Args:
-        comparison: What `uf.compare` returned.
-        names: A name for each of its reports.
-
-    Returns:
-        A table of the reports and one of the paired tests, to be printed with `rich.print`.
-    """
-    reports = table(wording.report_rows(comparison, names), wording.REPORT_COLUMNS)
-    if pairs := wording.pair_rows(comparison, names):
-        return Group(reports, table(pairs, wording.PAIR_COLUMNS))
-    return Group(reports, Text("No two reports share images, so there is no paired test."))
+def summary_of(report: Report) -> dict[str, Any]:
+    """A report without its per-image lists, as values that JSON has."""
+    left_out: Any = dict.fromkeys(PER_IMAGE, True) | {"parts": {"__all__": {"robust"}}}
+    return json.loads(report.model_dump_json(exclude=left_out))
 
 
 def audit_json(report: Report) -> str:
     """Write a report without its per-image lists as JSON. The text is ASCII, which any code page can show."""
-    return json.dumps(report.model_dump(exclude=PER_IMAGE), indent=2)
-
-
-def comparison_json(comparison: Comparison, names: Sequence[str]) -> str:
-    """Write a comparison as JSON: its reports as in `audit_json`, each with its folder, and their differences."""
-    reports = [{"folder": n, **r.model_dump(exclude=PER_IMAGE)} for n, r in zip(names, comparison.reports, strict=True)]
-    return json.dumps({"reports": reports, "differences": list(map(asdict, comparison.differences))}, indent=2)
+    return json.dumps(summary_of(report), indent=2)
 
 
 def evaluation_json(evaluation: Evaluation) -> str:

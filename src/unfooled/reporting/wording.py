@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from unfooled.data.names import printable
 from unfooled.defenses.search import Trial
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.diagnostics.probes import are_probabilities
-from unfooled.evaluation.records import QueryPoint
+from unfooled.evaluation.records import Corruption, Part, Point, QueryPoint
+from unfooled.evaluation.statistics import median_interval
 from unfooled.models.describing import normalisation_of
-from unfooled.threats import Threat
+from unfooled.threats import Threat, stored_threat
 from unfooled.training import Epoch
 
 Rows = list[tuple[str, ...]]
@@ -31,6 +33,11 @@ def percent(share: float) -> str:
 def span(interval: tuple[float, float]) -> str:
     """Write an interval of shares as two percentages."""
     return f"{percent(interval[0])} to {percent(interval[1])}"
+
+
+def with_span(measured: Point | Corruption) -> str:
+    """Write an accuracy with its interval."""
+    return f"{percent(measured.accuracy)} ({span(measured.interval)})"
 
 
 def class_name(names: Names, index: int) -> str:
@@ -90,6 +97,24 @@ def allowance(threat: Threat) -> str:
     return f"{threat.in_words()} ({threat})"
 
 
+def threat_name(audited: Report | Part) -> str:
+    """Name a report's threat, with its masks."""
+    if isinstance(audited, Report) and audited.parts:
+        return " or ".join(map(threat_name, audited.parts))
+    mask = f" within {audited.mask.share:.0%} of the image" if audited.mask else ""
+    return f"{stored_threat(audited.norm, audited.radius)}{mask}"
+
+
+def goal_name(report: Report) -> str:
+    """Say what the attacker must achieve. The text is empty if any wrong answer will do."""
+    if report.targets is not None:
+        first = class_name(report.class_names, int(report.targets[0]))
+        return f"make the model answer {first if len(report.targets.unique()) == 1 else 'with a chosen class'}"
+    if report.abstain is not None:
+        return f"get a wrong answer other than {class_name(report.class_names, report.abstain)}, which rejects an image"
+    return f"push the label out of the top {report.top_k}" if report.top_k > 1 else ""
+
+
 def has_wrong_setup(report: Report) -> bool:
     """Tell whether the audit found that the model lacks its weights or expects its input in another form."""
     return any(finding.code in ("clean-accuracy", "input-convention") for finding in report.findings)
@@ -100,6 +125,12 @@ def verdict(report: Report) -> str:
     robust, clean = report.robust_accuracy, report.clean_accuracy
     if has_wrong_setup(report):
         return f"Check the set-up: {percent(clean)} accuracy with no attack"
+    if (median := report.median_radius) is not None and clean:
+        if math.isinf(median):
+            return "No change was found that fools it on half of the images that it gets right"
+        size = f"{'' if report.trusted else 'at most '}{report.threat.spell_roughly(median)} ({report.threat.symbol})"
+        opening = "A" if report.trusted else "In doubt: a"
+        return f"{opening} change of {size} fools it on half of the images that it gets right"
     if robust <= 0.05 * clean or clean == 0:
         return f"Not robust: {percent(robust)} accuracy under attack"
     if not report.trusted:
@@ -112,10 +143,12 @@ def too_few(report: Report) -> str:
     count, right = len(report.labels), round(float(report.clean.sum()))
     if count >= FEW_IMAGES and (right >= FEW_RIGHT or not report.trusted):
         return ""
-    return (
-        f"These are too few images to judge the model by: {count:,}, of which it gets {right:,} right with no attack. "
-        f"On more like them, its robust accuracy could be anywhere from {span(report.interval)}."
+    text = (
+        f"These are too few images to judge the model by: {count:,}, of which it gets {right:,} right with no attack."
     )
+    if report.radius is None:
+        return text
+    return f"{text} On more like them, its robust accuracy could be anywhere from {span(report.interval)}."
 
 
 def _some(points: Sequence[QueryPoint]) -> list[QueryPoint]:
@@ -124,18 +157,39 @@ def _some(points: Sequence[QueryPoint]) -> list[QueryPoint]:
     return list({p.queries: p for each in chosen for p in each}.values())
 
 
+def _robust_rows(report: Report) -> Rows:
+    if (median := report.median_radius) is not None and report.radii is not None:
+        low, high = map(report.threat.spell_roughly, median_interval(report.radii[report.radii > 0]))
+        curve = ((f"Robust at {report.threat.spell(p.radius)}", with_span(p)) for p in report.curve[1:])
+        return [("Median radius", report.threat.spell_roughly(median)), ("95% interval", f"{low} to {high}"), *curve]
+    rows: Rows = [("Robust accuracy", percent(report.robust_accuracy)), ("95% interval", span(report.interval))]
+    rows += [(f"  at radius {report.threat.spell(p.radius)}", percent(p.accuracy)) for p in report.curve[1:-1]]
+    for part in report.parts:
+        alone = ((part.model_copy(update={"radius": p.radius}), p) for p in part.curve[:0:-1])
+        rows += [(f"  in {threat_name(each)} alone", with_span(point)) for each, point in alone]
+    return rows
+
+
+def corruption_rows(report: Report) -> Rows:
+    """Make a row for each kind of corruption, with a cell for each strength."""
+    kinds = groupby(report.corruptions, lambda each: each.kind)
+    return [
+        (kind, *(f"{each.strength}\n{percent(each.accuracy)}\n{span(each.interval)}" for each in same))
+        for kind, same in kinds
+    ]
+
+
 def audit_rows(report: Report) -> Rows:
     """List an audit's main figures, each with its name."""
     draws = f", {report.draws} draws each" if report.draws > 1 else ""
     passes = f"{report.forward_passes:,} forward and {report.backward_passes:,} backward passes"
     passed = sum(each.passed for each in report.checks)
     return [
-        ("Threat", str(report.threat)),
+        ("Threat", threat_name(report)),
+        *([("Goal", goal)] if (goal := goal_name(report)) else []),
         ("Images", f"{len(report.labels):,}{draws}"),
-        ("Clean accuracy", percent(report.clean_accuracy)),
-        ("Robust accuracy", percent(report.robust_accuracy)),
-        ("95% interval", span(report.interval)),
-        *((f"  at radius {report.threat.spell(p.radius)}", percent(p.accuracy)) for p in report.curve[1:-1]),
+        ("Clean accuracy" + f", top {report.top_k}" * (report.top_k > 1), percent(report.clean_accuracy)),
+        *_robust_rows(report),
         *((f"  after {p.queries:,.0f} queries", percent(p.accuracy)) for p in _some(report.query_curve[1:])),
         ("Trusted", "yes" if report.trusted else "no: see the findings"),
         *([("Checks passed", f"{passed} of {len(report.checks)}")] if report.checks else []),
@@ -147,6 +201,25 @@ def audit_rows(report: Report) -> Rows:
 def self_check(report: Report) -> str:
     """Say what the audit's self-check rules out. The text is empty if the check did not pass."""
     return "".join(each.message for each in report.checks if each.name == "self-check" and each.passed)
+
+
+def coverage_rows(report: Report) -> Rows:
+    """List which weights, data and software a report covers."""
+
+    def with_digest(name: str | None, digest: str | None) -> str | None:
+        return f"{name} (hash {digest[:12]})" if name and digest else name
+
+    images = f"{len(report.labels):,} images" + (f" of the split {report.split_name}" if report.split_name else "")
+    rows = [
+        ("Model", with_digest(report.model_name, report.model_digest)),
+        ("Weights", report.weights or (report.model_digest and "those that the model had when it was audited")),
+        ("Data", with_digest(report.data_name or "given in Python", report.data_digest)),
+        ("Images", f"{images}, in {len(report.labels.unique()):,} classes"),
+        ("Preprocessing", "; ".join(filter(None, (image_size(report.rows("images").shape[1:]), report.preprocessing)))),
+        ("Software", report.version and f"unfooled {report.version}"),
+        ("Date", report.date),
+    ]
+    return [(name, value or "not recorded") for name, value in rows]
 
 
 def stage_rows(report: Report) -> Rows:
@@ -170,32 +243,6 @@ def attack_rows(result: Result, threat: Threat) -> Rows:
         ("Median distance", f"{median:.4g}" if math.isfinite(median) else "none: it failed on most images"),
         ("Cost", f"{result.passes.forward:,} forward and {result.passes.backward:,} backward passes"),
     ]
-
-
-REPORT_COLUMNS = ("Report", "Threat", "Images", "Clean", "Robust", "95% interval", "Trusted")
-PAIR_COLUMNS = ("Pair", "Shared images", "Gain in robust accuracy", "p", "Verdict")
-
-
-def report_rows(comparison: Comparison, names: Sequence[str]) -> Rows:
-    """Make a row under `REPORT_COLUMNS` for each report."""
-    rows: Rows = []
-    for name, each in zip(names, comparison.reports, strict=True):
-        accuracies = percent(each.clean_accuracy), percent(each.robust_accuracy), span(each.interval)
-        rows.append((name, str(each.threat), f"{len(each.labels):,}", *accuracies, "yes" if each.trusted else "no"))
-    return rows
-
-
-def pair_rows(comparison: Comparison, names: Sequence[str]) -> Rows:
-    """Make a row under `PAIR_COLUMNS` for each pair of reports that share images."""
-    rows: Rows = []
-    for pair in comparison.differences:
-        higher = names[pair.second if pair.gain > 0 else pair.first]
-        outcome = f"{higher} is higher" if pair.p_value < 0.05 else "too close to tell"
-        if str(comparison.reports[pair.first].threat) != str(comparison.reports[pair.second].threat):
-            outcome += " (the threats differ)"
-        label = f"{names[pair.second]} over {names[pair.first]}"
-        rows.append((label, f"{pair.images:,}", f"{pair.gain * 100:+.1f} points", f"{pair.p_value:.2g}", outcome))
-    return rows
 
 
 def settings(values: Mapping[str, Any]) -> str:

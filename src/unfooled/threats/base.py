@@ -2,8 +2,10 @@
 
 import copy
 import math
+import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,7 +17,7 @@ from unfooled.threats.masks import as_mask, fitted
 from unfooled.threats.queries import Query, Window
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Threat(ABC):
     """The changes that an attacker may make: all images in [0, 1] within a radius of the clean one.
 
@@ -36,6 +38,8 @@ class Threat(ABC):
         sparse: The strongest examples change few pixels. Attacks then keep their steps sparse, and restart more often.
         whole_numbers: The radius counts pixels, so no example is smaller than another by less than 1.
         takes_mask: Its methods keep to a mask, by means of `masked` and `confined`. Otherwise a mask is refused.
+        customary_radii: Those at which papers test defended models: on small grey images such as MNIST's, on small
+            colour ones such as CIFAR-10's, and on larger ones such as ImageNet's.
         path_length: The length of all of PGD's steps together, in radii, unless it is given a step size.
         first_step: The size of APGD's first step, in radii.
         minimum_norm_step: The L2 length of FMN's first step.
@@ -54,6 +58,7 @@ class Threat(ABC):
     sparse: ClassVar[bool] = False
     whole_numbers: ClassVar[bool] = False
     takes_mask: ClassVar[bool] = False
+    customary_radii: ClassVar[tuple[float, float, float] | None] = None
     path_length: ClassVar[float] = 2.5
     first_step: ClassVar[float] = 2.0
     minimum_norm_step: ClassVar[float] = 1.0
@@ -81,6 +86,13 @@ class Threat(ABC):
         ends = self.radius.aminmax() if isinstance(self.radius, Tensor) else [self.radius] * (self.radius is not None)
         name = f"{self.symbol} {' to '.join(self.spell(float(end or 0)) for end in ends)}".strip()
         return name if self.mask is None else f"{name} within a mask"
+
+    def __repr__(self) -> str:
+        settings = [f"{each.name}={getattr(self, each.name)!r}" for each in fields(self) if each.repr]
+        if self.mask is not None:  # the checksum lets a resumed run notice another mask
+            checksum = zlib.crc32(self.mask.cpu().contiguous().numpy())
+            settings.append(f"mask=<{' × '.join(map(str, self.mask.shape))}, checksum {checksum:08x}>")
+        return f"{type(self).__qualname__}({', '.join(settings)})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Threat) and type(other) is type(self) and _same(vars(self), vars(other))
@@ -123,6 +135,19 @@ class Threat(ABC):
             1, or 1/255 for the small radii of L∞.
         """
         return 1.0
+
+    @classmethod
+    def customary_radius(cls, shape: Sequence[int]) -> float | None:
+        """Choose from `customary_radii`.
+
+        Args:
+            shape: The images' channels, height and width.
+
+        Returns:
+            The radius for such images, or None if this kind of threat has no custom.
+        """
+        kind = 2 if max(shape[1:]) > 64 else int(shape[0] > 1)
+        return cls.customary_radii[kind] if cls.customary_radii else None
 
     def in_words(self) -> str:
         """Say what the threat allows, for a reader who has not met norms.
@@ -418,10 +443,10 @@ def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def usual_radius(threat: Threat, images: Tensor) -> float:
-    """A radius of the size that is usual for such `images`, to begin with where the threat has none."""
-    share = 0.5 / math.sqrt(images[0, 0].numel())  # 4/255 at 32 × 32
-    radius = share * float(threat.measure(torch.ones_like(images[:1]))) / (4 if threat.sparse else 1)
-    return max(round(radius), 3) if threat.whole_numbers else radius
+    """A radius that is likely to break some of such `images`, to begin with where the threat has none."""
+    whole = float(threat.measure(torch.ones_like(images[:1])))
+    radius = min((threat.customary_radius(images.shape[1:]) or whole / 32) / 2, whole / 4)
+    return float(math.ceil(radius)) if threat.whole_numbers else radius
 
 
 def radius_per_pixel(threat: Threat, images: Tensor) -> Size:

@@ -1,5 +1,7 @@
 """Norms and other operations on batches, with one result for each image along the first axis."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,12 @@ def per_image(values: Size, like: Tensor) -> Tensor:
 def where_images(mask: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     """`torch.where` with one entry of `mask` for each image, which is many times slower on a CPU than this."""
     return torch.lerp(otherwise, chosen, per_image(mask, chosen))
+
+
+def best_of(points: Sequence[Tensor], worth: Callable[[Tensor], Tensor]) -> Tensor:
+    """For each image, that of its `points` which is worth most."""
+    chosen = torch.stack(list(map(worth, points))).argmax(0)
+    return torch.stack(list(points))[chosen, torch.arange(len(chosen), device=chosen.device)]
 
 
 def linf_norm(change: Tensor) -> Tensor:

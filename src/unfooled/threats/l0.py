@@ -20,6 +20,8 @@ class L0(PixelThreat):
         InputError: A radius is not a whole number from 0 to 10⁹, or the mask can't be used.
     """
 
+    customary_radii = 12, 24, 150
+
     def in_words(self) -> str:
         return f"change any {self.spell(self.eps)} pixel{'s' * (self.eps != 1)}, by any amount"
 

@@ -35,6 +35,7 @@ class L1(Threat):
 
     sparse, takes_mask, first_step = True, True, 1.0
     path_length = 10.0  # most of each step is projected away
+    customary_radii = 10, 12, 75
     measure = staticmethod(l1_norm)
 
     def in_words(self) -> str:

@@ -25,6 +25,7 @@ class L2(Threat):
     """
 
     takes_mask = True
+    customary_radii = 2, 0.5, 3
     measure = staticmethod(l2_norm)
 
     def in_words(self) -> str:

@@ -22,6 +22,7 @@ class Linf(Threat):
     """
 
     symbol, largest_radius, separable, takes_mask, minimum_norm_step = "L∞", 1, True, True, 10.0
+    customary_radii = 0.3, 8 / 255, 4 / 255
     measure = staticmethod(linf_norm)
 
     def _require_radius(self, radius: float) -> None:

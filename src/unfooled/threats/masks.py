@@ -36,9 +36,8 @@ def fitted(mask: Tensor, count: int, like: Tensor) -> Tensor:
         )
     mask = mask[:, None] if mask.ndim == 3 and len(mask) == count else mask[(None,) * (4 - mask.ndim)]
     if len(mask) not in (1, count) or mask.shape[1] not in (1, channels) or list(mask.shape[2:]) != sides:
-        raise InputError(
-            f"The mask has the shape {shape}, and the images {(count, channels, *sides)}. It must be {SHAPES}."
-        )
+        images = f"each of the {count:,} images" if count > 1 else "an image"
+        raise InputError(f"The mask has the shape {shape}, and {images} {(channels, *sides)}. It must be {SHAPES}.")
     return mask.to(like.device)
 
 

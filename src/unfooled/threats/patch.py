@@ -25,7 +25,7 @@ class Patch(PixelThreat):
         InputError: A side is not a whole number from 0 to 10⁹, or the mask can't be used.
     """
 
-    symbol = "patch"
+    symbol, customary_radii = "patch", (5, 5, 32)
 
     @classmethod
     def spell(cls, radius: float) -> str:

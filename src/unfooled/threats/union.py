@@ -10,10 +10,10 @@ from torch import Tensor
 
 from unfooled.errors import InputError
 from unfooled.threats.base import Threat
-from unfooled.threats.geometry import TINY, Size, l2_norm
+from unfooled.threats.geometry import TINY, Size, best_of, l2_norm
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Union(Threat):
     """The attacker may choose one of the `parts` for each image. Sizes are in radii of the part that suits them best.
 
@@ -38,7 +38,9 @@ class Union(Threat):
 
     @property
     def eps(self) -> float:
-        return min(1.0, *(max(part.eps, 1.0) for part in self.parts))  # 1, once each part has shown that it has one
+        if any(isinstance(part.radius, Tensor) for part in self.parts):
+            raise InputError("This needs one radius for all images. Only the attacks take a radius for each image.")
+        return 1.0
 
     def _each(self, change: Callable[[Threat], Threat]) -> Self:
         return replace(self, parts=tuple(map(change, self.parts)))
@@ -61,7 +63,7 @@ class Union(Threat):
         return torch.stack(list(map(in_radii, self.parts))).amin(0)
 
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
-        return _best([part.project(x, origin) for part in self.parts], lambda each: -l2_norm(each - x))
+        return best_of([part.project(x, origin) for part in self.parts], lambda each: -l2_norm(each - x))
 
     def step(self, x: Tensor, gradient: Tensor, size: Size) -> Tensor:
         return _steepest([part.step(x, gradient, size * part.radii) for part in self.parts], gradient)
@@ -72,20 +74,14 @@ class Union(Threat):
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         points = [part.sample(origin, generator) for part in self.parts]
-        return _best(points, lambda _: torch.rand(len(origin), generator=generator, device=origin.device))
+        return best_of(points, lambda _: torch.rand(len(origin), generator=generator, device=origin.device))
 
     def round(self, x: Tensor, origin: Tensor) -> Tensor:
-        return _best([part.round(part.project(x, origin), origin) for part in self.parts], lambda y: -l2_norm(y - x))
-
-
-def _best(points: Sequence[Tensor], worth: Callable[[Tensor], Tensor]) -> Tensor:
-    """For each image, that of its `points` which is worth most."""
-    chosen = torch.stack(list(map(worth, points))).argmax(0)
-    return torch.stack(list(points))[chosen, torch.arange(len(chosen), device=chosen.device)]
+        return best_of([part.round(part.project(x, origin), origin) for part in self.parts], lambda y: -l2_norm(y - x))
 
 
 def _steepest(points: Sequence[Tensor], gradient: Tensor) -> Tensor:
-    return _best(points, lambda each: (each.clamp(0, 1) * gradient).flatten(1).sum(1, dtype=torch.float64))
+    return best_of(points, lambda each: (each.clamp(0, 1) * gradient).flatten(1).sum(1, dtype=torch.float64))
 
 
 def require_threat(threat: object) -> Threat:

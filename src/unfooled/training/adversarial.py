@@ -15,9 +15,10 @@ from unfooled.errors import InputError, require_count, require_size
 from unfooled.feedback.layers import FeedbackLayer
 from unfooled.runtime.modes import MODAL, overridden
 from unfooled.threats import Threat, require_threat
+from unfooled.threats.geometry import best_of
 from unfooled.training.objectives import loss_and_scores
 
-Loss = Callable[[Tensor], Tensor]  # from images to the loss that the attack maximises
+Loss = Callable[[Tensor], Tensor]  # from images to the loss of each, which the attack maximises
 
 
 def attack_mode(net: nn.Module) -> AbstractContextManager[None]:
@@ -29,16 +30,16 @@ def attack_mode(net: nn.Module) -> AbstractContextManager[None]:
 def _gradient(net: nn.Module, loss: Loss, x: Tensor) -> Tensor:
     with attack_mode(net):
         value = loss(leaf := x.detach().requires_grad_())
-    return torch.autograd.grad(value, leaf)[0].nan_to_num(0, 0, 0).contiguous()
+    return torch.autograd.grad(value.mean(), leaf)[0].nan_to_num(0, 0, 0).contiguous()
 
 
 def _cross_entropy(net: nn.Module, labels: Tensor) -> Loss:
-    return lambda x: F.cross_entropy(loss_and_scores(net, x, labels)[1], labels)
+    return lambda x: F.cross_entropy(loss_and_scores(net, x, labels)[1], labels, reduction="none")
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
-    """KL(clean ‖ attacked), from logits."""
-    return F.kl_div(attacked.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
+    """KL(clean ‖ attacked) of each image, from logits."""
+    return F.kl_div(attacked.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Adversarial(ABC):
     under attack. A subclass is a frozen dataclass that defines `__call__`.
 
     Args:
-        threat: The changes that the attack may make, with one radius for all images.
+        threat: The changes that the attack may make, with one radius for all images. A list means their union.
 
     Raises:
         InputError: The threat has no radius or one for each image, or a setting is out of range.
@@ -60,7 +61,12 @@ class Adversarial(ABC):
     threat: Threat
 
     def __post_init__(self) -> None:
-        require_size("The radius", require_threat(self.threat).eps, zero=True)  # `eps` refuses none, or several
+        object.__setattr__(self, "threat", threat := require_threat(self.threat))
+        require_size("The radius", threat.eps, zero=True)  # `eps` refuses none, or several
+        if any(each.mask is not None and each.mask.ndim == 4 and len(each.mask) > 1 for each in threat.members):
+            raise InputError("Training takes one mask for all images, since it shuffles and moves them.")
+        if len(threat.members) > 1 and getattr(self, "step_size", None):
+            raise InputError("One step_size can't suit several threats. Leave it out, and each gets its own.")
         for name, value in vars(self).items():
             if name in ("steps", "replays"):
                 require_count(name, value)
@@ -97,10 +103,10 @@ class PGDTraining(Adversarial):
     """Train on examples from projected gradient descent (PGD) with a random start, as in Madry et al. 2018.
 
     Args:
-        threat: The changes that the attack may make, with one radius for all images.
+        threat: The changes that the attack may make, with one radius for all images. A list means their union.
         steps: The number of PGD steps for each batch.
         step_size: The size of each step. By default the steps add up to the threat's `path_length` times its radius,
-            which is 2.5 radii in L∞ and L2, and 10 in L1.
+            which is 2.5 radii in L∞ and L2, and 10 in the other threats.
 
     Raises:
         InputError: The threat has no radius or one for each image, or a setting is out of range.
@@ -112,7 +118,16 @@ class PGDTraining(Adversarial):
     step_size: float | None = None
 
     def _attack(self, net: nn.Module, loss: Loss, images: Tensor) -> Tensor:
-        threat = self.threat
+        """In a union, each image keeps the example with the highest loss (Tramèr and Boneh 2019)."""
+        found = [self._search(net, loss, images, member) for member in self.threat.members]
+        if len(found) == 1:
+            return found[0]
+        with torch.no_grad(), attack_mode(net):
+            worst = best_of(found, loss)
+        torch.clear_autocast_cache()  # autocast has cached copies of the weights that have no gradient
+        return worst
+
+    def _search(self, net: nn.Module, loss: Loss, images: Tensor, threat: Threat) -> Tensor:
         size = self.step_size or threat.path_length * threat.eps / self.steps
         x = threat.sample(images)
         for step in range(self.steps):
@@ -130,10 +145,10 @@ class TRADES(PGDTraining):
     The examples come from PGD, which maximises that Kullback-Leibler divergence.
 
     Args:
-        threat: The changes that the attack may make, with one radius for all images.
+        threat: The changes that the attack may make, with one radius for all images. A list means their union.
         steps: The number of PGD steps for each batch.
         step_size: The size of each step. By default the steps add up to the threat's `path_length` times its radius,
-            which is 2.5 radii in L∞ and L2, and 10 in L1.
+            which is 2.5 radii in L∞ and L2, and 10 in the other threats.
         beta: The weight of the divergence. A larger one gives up clean accuracy for robustness.
 
     Raises:
@@ -154,7 +169,7 @@ class TRADES(PGDTraining):
 
 def _trades(net: nn.Module, images: Tensor, examples: Tensor, labels: Tensor, beta: float) -> Tensor:
     loss, clean = loss_and_scores(net, images, labels)
-    return loss + beta * _divergence(clean, loss_and_scores(net, examples, labels)[1])
+    return loss + beta * _divergence(clean, loss_and_scores(net, examples, labels)[1]).mean()
 
 
 @dataclass(frozen=True)
@@ -164,7 +179,7 @@ class NFGSM(Adversarial):
     The step is as long as the radius. Each batch costs two forward and two backward passes.
 
     Args:
-        threat: The changes that the attack may make, with one radius for all images.
+        threat: The changes that the attack may make, with one radius for all images. A list means their union.
         noise: The size of the random noise, in radii.
 
     Raises:
@@ -189,7 +204,7 @@ class FreeTraining(Adversarial):
     use `replay` in a loop of your own.
 
     Args:
-        threat: The changes that the attack may make, with one radius for all images.
+        threat: The changes that the attack may make, with one radius for all images. A list means their union.
         replays: How many times each batch is used.
 
     Raises:
@@ -239,7 +254,7 @@ class FreeTRADES(FreeTraining):
     """Free training with the TRADES loss, as in Dean and Sarkar 2022.
 
     Args:
-        threat: The changes that the attack may make, with one radius for all images.
+        threat: The changes that the attack may make, with one radius for all images. A list means their union.
         replays: How many times each batch is used.
         beta: The weight of the divergence between clean and attacked predictions. The paper's λ = 1 is `beta` = 1.
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,9 @@ class Trainer:
     def __init__(
         self, net: nn.Module, split: Split, recipe: Recipe, bfloat16: bool | None, group: ProcessGroup
     ) -> None:
+        if isinstance(objective := recipe.objective, Adversarial):  # a mask is checked, and goes to the device
+            threat = objective.threat.for_images(1, as_floats(split.pixels[:1]).to(split.labels.device))
+            recipe = replace(recipe, objective=replace(objective, threat=threat))
         self.net, self.split, self.recipe, self.group = net, split, recipe, group
         self.device, self.precision = split.labels.device, precision_of(net)
         self.batches = -(-len(split) // recipe.batch_size)
