@@ -96,7 +96,7 @@ def test_the_substitute_is_trained_once_for_all_shards_and_resumes(case, tmp_pat
         uf.audit(Service(net, fails_after=5000), x, y, out=tmp_path, **options)
     resumed = uf.audit(Service(net), x, y, out=tmp_path, **options)
     assert len(runs) == 2
-    assert torch.equal(resumed.robust, whole.robust)
+    assert torch.equal(resumed.examples, whole.examples)
     assert uf.Report.load(tmp_path).query_curve == resumed.query_curve
     for changed in {"queries": 301}, {"via": net}:
         with pytest.raises(uf.InputError, match=r"another (budget of queries|second model)"):

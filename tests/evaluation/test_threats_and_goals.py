@@ -68,7 +68,7 @@ def test_two_threats_that_each_break_a_different_half_leave_nothing():
 
 
 def nearest_by_linear_programs(net, x, sets):
-    """For each image, the L∞ distance to the nearest of its `sets`, each a list of pairs (higher class, lower class)."""
+    """For each image, the L∞ distance to the nearest of its `sets`: lists of pairs (higher class, lower class)."""
     weights, size, distances = net[1].weight.detach().double().cpu(), x[0].numel(), []
     box = torch.cat([torch.cat([torch.eye(size), -torch.eye(size)]), -torch.ones(2 * size, 1)], 1).double()
     for image, scores, choices in zip(x.flatten(1).cpu(), net(x).detach().double().cpu(), sets, strict=True):

@@ -128,8 +128,9 @@ def audit(
         identity["goal"] = subject.goal_digest()
         _require_agreement(group.gather(identity))
         writer = ReportWriter(identity, checks, names)
-        if path:
+        if path or meter:  # a budget must leave the attacks as many queries with a folder as without
             answers = subject.fingerprint(settings.probed_threat(subject.sample)).tolist()
+        if path:
             run = Run(settings=identity, answers=answers, shard_size=subject.shard_size)
             store = Store(path, run, group, overwrite=overwrite)
             if finished := store.finished_report(partial(_still_holds, subject, settings)):
