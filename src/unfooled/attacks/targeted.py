@@ -180,7 +180,8 @@ class TargetedSearch(Algorithm[State]):
         if self.damped:
             x = torch.addcmul(state.x, self._damped_signs(state, gradient.sign(), number), per_image(size, state.x))
             return threat.project(x, state.origin)
-        return threat.ascend(state.x, gradient, size, state.origin, done)
+        # At exactly 0, a step would choose all of its pixels afresh, and so undo the start.
+        return threat.ascend(state.x, gradient, size, state.origin, max(done, 1e-9))
 
     @staticmethod
     def _damped_signs(state: State, signs: Tensor, number: int) -> Tensor:

@@ -154,7 +154,7 @@ PIXEL_ROUNDS = (
 )
 PIXEL_RESTARTS = (
     Round("random restart", 3, TargetedPGD(20, 1.5, width=2.2, momentum=0.7, start="random")),
-    Round("restart from the best point", 1, TargetedPGD(20, 1, width=1, momentum=0.5, start="best")),
+    Round("restart from the best point", 1, TargetedPGD(40, 1, width=0.5, momentum=0.8, start="best")),
     Round("shrinking radius", 2, TargetedPGD(24, 1.5, width=1.6, momentum=0.7, first_radius=2, start="random")),
     Round("short restarts", 1, TargetedPGD(6, 1.5, width=1, momentum=0.3, start="random"), repeats=6),
     Round("restart on true gradients", 2, TargetedPGD(20, 1.5, width=0, momentum=0.8, start="random")),

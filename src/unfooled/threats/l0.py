@@ -33,6 +33,10 @@ class L0(PixelThreat):
         first = torch.arange(order.shape[1], device=order.device) < size[:, None]
         return worth.new_empty(order.shape).scatter_(1, order, first.to(worth)).view_as(worth)
 
+    def _bonus(self, share: Tensor) -> Tensor:
+        """It grows as the steps shrink, and with the number of pixels, since many interact more."""
+        return (1 - share) * (per_image(self.radii, share).sqrt() / 6).clamp_max_(3)
+
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         corner = self._random_corner(origin, generator)
         worth = uniform_noise(origin[:, :1], generator).abs_().mul_(changed(corner - origin))

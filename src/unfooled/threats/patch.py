@@ -55,6 +55,10 @@ class Patch(PixelThreat):
         down, across = (((each >= 0) & (each < size[:, None])).to(worth) for each in (down, across))
         return down[:, None, :, None] * across[:, None, None]
 
+    def _bonus(self, share: Tensor) -> Tensor:
+        """A small patch is soon painted anew, and does best if it is free to move. A large one should stay."""
+        return ((per_image(self.radii, share) - 4) / 24).clamp(0, 2)
+
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
         worth = uniform_noise(origin[:, :1], generator)
         if self.mask is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unfooled.errors import InputError, require_size
 from unfooled.threats.base import Threat
-from unfooled.threats.geometry import Size, per_image, unit
+from unfooled.threats.geometry import TINY, Size, linf_norm, per_image, unit
 
 UNCHANGED = 2e-7  # two ways of dividing a byte by 255 can differ by this much
 
@@ -55,12 +55,21 @@ class PixelThreat(Threat):
 
     def ascend(self, x: Tensor, gradient: Tensor, size: Size, origin: Tensor, done: float) -> Tensor:
         """Changed pixels move by `size` radii of their range, and the others are tried at its ends. Of all those, the
-        ones that gain most to first order are kept, so each step also chooses anew which pixels change.
+        ones that gain most to first order are kept, so a step also chooses anew which pixels change.
+
+        The first order underrates pixels whose values have been searched for, so those get a bonus, except at the start.
         """
+        gradient, held = unit(gradient), changed(x - origin) * (done > 0)
         share = (per_image(size, x) / per_image(self.radii, x).clamp_min(1)).clamp_max_(1)
         moved = torch.addcmul(x, self.masked(gradient).sign(), share).clamp_(0, 1)
-        x = torch.lerp(self._corner(origin, gradient), moved, changed(x - origin))
-        return self._keep(x, origin, gain(unit(gradient), x - origin).clamp_min_(0), self.radii)
+        x = torch.lerp(self._corner(origin, gradient), moved, held)
+        worth = gain(gradient, x - origin).clamp_min_(0)
+        worth.addcmul_(held, self._bonus(share) * per_image(linf_norm(worth).clamp_min_(TINY), x))
+        return self._keep(x, origin, worth, self.radii)
+
+    @abstractmethod
+    def _bonus(self, share: Tensor) -> Tensor:
+        """What a changed pixel gets on top of its gain, in gains of the best pixel, in a step of this `share`."""
 
     def dual(self, gradient: Tensor) -> Tensor:
         return gain(self.masked(gradient), gradient.sign()).flatten(1).amax(1)

@@ -237,12 +237,13 @@ class FreeTraining(Adversarial):
             x = threat.project(images + carry["change"][torch.arange(len(images)) % len(carry["change"])], images)
         else:
             x = threat.sample(images)
-        for _ in range(self.replays):
+        pixels = any(each.whole_numbers for each in threat.members)  # each batch chooses anew which of them change
+        for number in range(self.replays):
             true = _gradient(net, lambda x: self._loss(net, images, x, labels), x) if extra_pass else None
             yield self._loss(net, images, x.requires_grad_(not extra_pass), labels)
             gradient = x.grad if true is None else true
             if gradient is not None:
-                x = threat.ascend(x.detach(), gradient.nan_to_num(0, 0, 0), threat.eps, images, 1)
+                x = threat.ascend(x.detach(), gradient.nan_to_num(0, 0, 0), threat.eps, images, number > 0 or not pixels)
         carry["change"] = x.detach() - images
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
