@@ -58,7 +58,7 @@ def pixels(args: argparse.Namespace) -> None:
     ratios = []
     for name, inputs, theirs, seconds in cases(args, args.part):
         size = smallest_rivals.patch_side(name) if args.part == "patch" else int(theirs[theirs > 0].median())
-        took = measure(partial(uf.audit, *inputs, NORMS[args.part](size)), args.device)
+        took = measure(partial(uf.audit, *inputs, NORMS[args.part](size), effort=args.effort), args.device)
         report = took.result
         ratios.append(seconds / took.seconds)
         counts = (int(each.sum()) for each in (report.clean, theirs > size, report.robust))
@@ -71,6 +71,7 @@ def main() -> None:
     options.add_argument("part", choices=["curve", "l0", "patch"])
     options.add_argument("--models", nargs="+", default=list(GROUP_OF), choices=GROUP_OF, metavar="NAME")
     options.add_argument("--norms", nargs="+", default=["linf", "l2"], choices=["linf", "l2"], help="for curve")
+    options.add_argument("--effort", default="standard", help="for l0 and patch")
     options.add_argument("--device", default="cpu")
     args = options.parse_args()
     warnings.simplefilter("ignore")

@@ -25,7 +25,7 @@ from unfooled.evaluation import schedule
 from unfooled.evaluation.diagnostics.checks import CHECKS, IF_FAILED, IF_PASSED, Remedy, check
 from unfooled.evaluation.diagnostics.fidelity import gradient_cosine
 from unfooled.evaluation.diagnostics.findings import findings_from
-from unfooled.evaluation.diagnostics.paths import Paths
+from unfooled.evaluation.diagnostics.paths import Paths, find_jumps
 from unfooled.evaluation.sampling import SelfCheckResult, most_missed
 from unfooled.runtime.model_info import ModelInfo
 from unfooled.runtime.runner import Runner
@@ -250,3 +250,14 @@ def test_a_small_part_that_the_gradient_misses_is_noticed():
     assert fidelity.value == pytest.approx((1 + 0.3**2) ** -0.5, abs=0.03)
     assert not report.trusted
     assert report.query_curve
+
+
+@pytest.mark.parametrize(("width", "jumps"), [(0.02, False), (0.0005, True), (1e-9, True)])
+def test_a_steep_stretch_is_no_jump_but_a_switch_is_even_if_it_is_soft(width, jumps):
+    def scores(x):
+        rise = ((x.mean((1, 2, 3)) - 0.4137) / width).tanh()
+        return torch.stack([-rise, rise], 1)
+
+    origin = torch.zeros(16, 1, 4, 4)
+    paths = Paths(origin, origin + 1, origin, torch.zeros(16).long())
+    assert find_jumps(View.of(Lambda(scores), origin), paths).hard_decision == jumps

@@ -103,3 +103,14 @@ def test_activations_inside_torchscript_are_softened_as_they_are_outside():
         gradients.append(view.gradient(x, lambda scores: scores[:, 0])[1])
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
     assert not torch.allclose(gradients[0], View.of(net, x).gradient(x, lambda scores: scores[:, 0])[1], atol=1e-2)
+
+
+def test_a_slice_of_the_batch_is_not_taken_for_the_identity():
+    def padded(x):
+        return (2 * torch.cat([x, x[: -len(x) % 8]])).flatten(1)[: len(x)].tanh()
+
+    x = torch.rand(8, 1, 2, 2)
+    view = softened(View.of(Lambda(padded), x), x, torch.Generator())
+    view.model.width = 1.0
+    whole, some = (view.gradient(each, lambda scores: scores[:, 0])[1] for each in (x, x[:5]))
+    torch.testing.assert_close(some, whole[:5])

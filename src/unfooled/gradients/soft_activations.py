@@ -153,7 +153,8 @@ class SoftActivations(TorchFunctionMode):
             result = _SoftSlope.apply(root, target, lambda: func(*args, **kwargs), general, self._widths(root))
         else:
             result = func(*args, **kwargs)
-        if in_place or result is not args[0]:
+        # Slicing a batch may have passed for the identity, when it kept all the rows.
+        if (in_place or result is not args[0]) and result.shape == root.shape:
             self._links[id(result)] = _Link(result, root, chain, (result._version, root._version))
         return result
 

@@ -25,6 +25,7 @@ from unfooled.threats import Threat
 
 STEADY = 0.9  # the cosine between two draws' gradients above which one draw is enough
 ALIKE = 0.99  # the cosine above which two gradients count as one
+FAR_FROM_UNDERFLOW = 1e-10  # for the least of the probed probabilities; float32 ends near 1e-38
 ALWAYS_USED = Source.OFFERED, Source.GIVEN
 TRIAL = TargetedPGD(8, 1.5, width=1)
 
@@ -83,10 +84,13 @@ class Candidates:
         found += surrogates.offered(self.model)
         if probe.zero == 1 and self.real.info.rounding >= HALF_ROUNDING:
             found.append(Surrogate(name="its float twin", source=Source.FLOAT_TWIN))
-        found += surrogates.earlier_scores(traced, self.real, x)
+        inner = list(surrogates.earlier_scores(traced, self.real, x))
         if probabilities:
-            name = "the logarithm of the scores"
-            found.append(Surrogate(name=name, source=Source.LOGARITHM, traced=better, mend=mend))
+            # Far from underflow, the logarithm is as good as the logits, and spares attacks the cost of tracing.
+            safe = probe.scores is not None and bool(probe.scores.min() > FAR_FROM_UNDERFLOW)
+            logarithm = Surrogate(name="the logarithm of the scores", source=Source.LOGARITHM, traced=better, mend=mend)
+            inner.insert(0 if safe and self.real.info.rounding < HALF_ROUNDING else len(inner), logarithm)
+        found += inner
         # Activations inside a custom autograd function can be softened only when they are traced.
         return [*map(self._probed, found), *([recovered] if differs or custom else []), self.own(probe)]
 

@@ -83,7 +83,8 @@ def find_jumps(view: View, paths: Paths) -> Jumps:
     continuous = steepest[-1] < max(CONTINUOUS, steepest[5] / 3)  # three halvings leave an eighth of a steady rise
     if steepest[-1] > BEYOND_ROUNDING:
         return Jumps(False, steepest[-1])
-    if steepest[5] <= HARD_DECISION:
+    # A deep network can be steep along a fair part of a path. Unlike a soft switch, that rise halves from early on.
+    if steepest[5] <= HARD_DECISION or steepest[-1] <= min(steepest[2] / 40, HARD_DECISION):
         return Jumps(continuous, 0)
     return Jumps(continuous, max(steepest[5] - 8 * bisect(order[3], 6)[-1], 0))
 

@@ -141,7 +141,8 @@ def _mean_scores(models: Sequence[Classifier], x: Tensor) -> Tensor:
 
 def _logarithm(model: Classifier, x: Tensor) -> Tensor:
     scores = scores_of(model(x), len(x))
-    return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+    with torch._C.DisableTorchFunction():  # this is no activation, whose slope should be softened
+        return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
 
 
 def _jittered(model: Classifier, threat: Threat, x: Tensor) -> Tensor:
