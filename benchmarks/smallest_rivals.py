@@ -28,7 +28,9 @@ RECORDS = Path(__file__).with_suffix(".jsonl")
 GROUP_OF = {name: "held-out" if name in zoo.HELD_OUT else "tuning" for name in zoo.MEMBERS}
 GROUP_OF |= dict.fromkeys(MODELS, "reference")
 SPARSE = "mnist_cnn_silu", "fashion_resnet_leaky", "cifar_cnn_tanh", "mnist_cnn_a_adv", "cifar_cnn_a_mix", *zoo.HELD_OUT
-MODELS_OF = {"l0": SPARSE, "patch": SPARSE, "linf": tuple(GROUP_OF), "l2": tuple(GROUP_OF)}
+# The search over a patch's positions was tuned on those, and these were set aside for it.
+MORE_FOR_PATCHES = "mnist_transformer_gelu", "mnist_cnn_sigmoid_gate", "cifar_convnext_gelu", "cifar_resnet2b"
+MODELS_OF = {"l0": SPARSE, "patch": (*SPARSE, *MORE_FOR_PATCHES), "linf": tuple(GROUP_OF), "l2": tuple(GROUP_OF)}
 GRID_STEPS, GRID_STEP_SIZE = 20, 0.25
 
 

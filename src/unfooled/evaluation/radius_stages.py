@@ -14,6 +14,7 @@ from unfooled.attacks.minimum_norm import tighten
 from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.black_box import BlackBoxAttacks, with_budget
 from unfooled.evaluation.diagnostics.plan import Plan
+from unfooled.evaluation.positions import PositionSearch
 from unfooled.evaluation.radius_scheduler import (
     FIRST_WAVE,
     RadiusScheduler,
@@ -26,6 +27,7 @@ from unfooled.evaluation.self_check import SelfCheck, gradient_attacks, random_s
 from unfooled.evaluation.stage_log import radii_on_host
 from unfooled.evaluation.stages import GradientAttacks, RefinementOverDraws
 from unfooled.evaluation.state import AuditState, Stage
+from unfooled.threats import Threat
 from unfooled.threats.base import usual_radius
 from unfooled.threats.geometry import where
 
@@ -34,9 +36,11 @@ CLEARLY_SMALLER = 0.9  # the share of an image's radius at which a check must no
 REFINING_QUERIES = 150
 
 
-def radius_stages(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
+def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
     """The stages that each shard goes through. `extra` are the user's own, and are run at fixed radii."""
     users = [Bisection(each.name, [each], 6, first=1 / 1.02) for each in extra]
+    if threat.movable and not plan.brief:
+        users.insert(0, Bisection("positions", [PositionSearch()], 6, first=1 / 1.02))
     if plan.model.random:  # one draw can't tell on which side of the boundary a step is
         attacks = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, RefinementOverDraws()]
         bisection = Bisection("bisection", attacks, 9, brief=9 if plan.brief else 6)
@@ -100,7 +104,7 @@ class Bisection(Stage):
     def _next_radii(self, state: AuditState, low: Tensor, number: int) -> tuple[Tensor, Tensor]:
         threat, images = state.judge.threat, state.judge.images
         high = state.judge.radii.clamp_max(CLOSED * threat.measure(torch.ones_like(images[:1])))
-        untried = 0.6 * high if number else self.first * high
+        untried = (self.first if number == 0 or (threat.whole_numbers and self.first > 0.9) else 0.6) * high
         if number == 0 and self.first < 0.9:
             untried = untried.clamp_max(2 * usual_radius(threat, images))
         radii = torch.where(low > 0, (low * torch.minimum(high, 16 * low)).sqrt(), untried)

@@ -39,6 +39,7 @@ class Schedule:
         most_checks: How many samples the self-check may draw before the audit gives up on being trusted.
         draws: Of a random model, per gradient. Four times as many choose an example, and eight times as many score it.
         queries: Per image, where there is no gradient to follow.
+        places: The most positions of a patch that are tried along each side of the image.
         worthwhile: With no radius, a round goes on while each of its steps lowers an image's curve by this much.
         before: Spent first, so that more effort never finds less.
     """
@@ -57,6 +58,7 @@ class Schedule:
     most_checks: int
     draws: int
     queries: int
+    places: int
     worthwhile: float
     before: "Schedule | None" = None
 
@@ -67,6 +69,7 @@ class Schedule:
     def suiting(self, threat: Threat) -> "Schedule":
         """The same effort for this kind of threat, with or without a radius."""
         schedule = self.for_pixels() if threat.whole_numbers else self.sparse() if threat.sparse else self
+        schedule = schedule.for_patches() if threat.movable else schedule
         return schedule.with_no_radius(sparse=threat.sparse) if threat.radius is None else schedule
 
     def with_no_radius(self, *, sparse: bool) -> "Schedule":
@@ -95,6 +98,17 @@ class Schedule:
             first_wave=min(3 * self.first_wave, 0.2),
             check=PIXEL_CHECK[: len(self.check)],
             before=self.before and self.before.for_pixels(),
+        )
+
+    def for_patches(self) -> "Schedule":
+        """Fewer restarts than for L0, since the search over positions does their work for less."""
+        return replace(
+            self,
+            restarts=self.restarts[:2],
+            patience=max(self.patience // 3, 1),
+            most_restarts=self.most_restarts // 8,
+            check=self.check[: 1 + len(self.check) // 5],
+            before=self.before and self.before.for_patches(),
         )
 
     def sparse(self) -> "Schedule":
@@ -204,6 +218,7 @@ QUICK = Schedule(
     most_checks=6,
     draws=2,
     queries=500,
+    places=8,
     worthwhile=1.5e-4,
 )
 STANDARD = Schedule(
@@ -221,6 +236,7 @@ STANDARD = Schedule(
     most_checks=8,
     draws=4,
     queries=3000,
+    places=16,
     worthwhile=3e-5,
 )
 THOROUGH = Schedule(
@@ -247,6 +263,7 @@ THOROUGH = Schedule(
     most_checks=12,
     draws=8,
     queries=10_000,
+    places=32,
     worthwhile=5e-6,
     before=STANDARD,
 )

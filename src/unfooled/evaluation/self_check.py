@@ -14,6 +14,7 @@ from torch import Tensor
 
 from unfooled.attacks.job import Job
 from unfooled.attacks.square import search_by_scores
+from unfooled.evaluation.positions import search_positions
 from unfooled.evaluation.sampling import SelfCheckResult
 from unfooled.evaluation.schedule import RESTART, Round
 from unfooled.evaluation.scheduler import Scheduler
@@ -98,12 +99,15 @@ class _Sampling:
             result.black_box_wins = self._share_improved(sample, margins, fooled)
         for scheduler, each in self.gradient_attacks:
             run(each.name + scheduler.suffix, partial(scheduler.attack_images, each), scheduler)
+        run("positions", lambda index: search_positions(self.state, self._alive(index)))
         run("black-box search from the best point", partial(self._black_box, from_best=True))
         return follow_ups
 
+    def _alive(self, index: np.ndarray) -> Tensor:
+        return torch.from_numpy(index[self.job.judge.fooled_on_host[index] < 1]).to(self.job.judge.images.device)
+
     def _black_box(self, index: np.ndarray, *, from_best: bool = False) -> None:
-        alive = torch.from_numpy(index[self.job.judge.fooled_on_host[index] < 1]).to(self.job.judge.images.device)
-        search_by_scores(self.job, alive, self.schedule.check_queries, from_best=from_best)
+        search_by_scores(self.job, self._alive(index), self.schedule.check_queries, from_best=from_best)
 
     def _share_improved(self, sample: np.ndarray, margins: Tensor, fooled: np.ndarray) -> float:
         """Where gradients work, a short search without them gets nowhere near the `margins` that they reached.

@@ -240,10 +240,11 @@ class _Run:
         )
 
     def _attack(self, state: AuditState) -> None:
-        audit, stats, radius = self.audit, self.stats, state.judge.threat.radius
-        stages = (radius_stages if radius is None else stages_for)(audit.plan, audit.extra_stages, audit.checked_share)
+        audit, stats, threat = self.audit, self.stats, state.judge.threat
+        given = audit.extra_stages, audit.checked_share
+        stages = radius_stages(audit.plan, threat, *given) if threat.radius is None else stages_for(audit.plan, *given)
         try:
-            for stage in stages if radius != 0 and not stats.interrupted else ():
+            for stage in stages if threat.radius != 0 and not stats.interrupted else ():
                 if not state.job.expired:
                     with state.log.record(stage.name):
                         stage.run(state)

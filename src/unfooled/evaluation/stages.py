@@ -7,6 +7,7 @@ import numpy as np
 from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.black_box import BlackBoxAttacks, LateBlackBoxAttacks
 from unfooled.evaluation.diagnostics.plan import Plan
+from unfooled.evaluation.positions import PositionSearch
 from unfooled.evaluation.schedule import OVER_DRAWS
 from unfooled.evaluation.self_check import SelfCheck
 from unfooled.evaluation.state import AuditState, Stage
@@ -23,6 +24,7 @@ def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list
         return [GradientAttacks(), *extra]
     attacks = [
         GradientAttacks(),
+        PositionSearch(),
         *([BlackBoxAttacks()] if plan.black_box else []),
         RefinementOverDraws(),
         BlackBoxRefinement(),

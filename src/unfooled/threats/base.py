@@ -37,6 +37,7 @@ class Threat(ABC):
         separable: Each pixel has a limit of its own, and so may have a step size of its own.
         sparse: The strongest examples change few pixels. Attacks then keep their steps sparse, and restart more often.
         whole_numbers: The radius counts pixels, so no example is smaller than another by less than 1.
+        movable: It is a `Patch`, whose position the audit searches for.
         takes_mask: Its methods keep to a mask, by means of `masked` and `confined`. Otherwise a mask is refused.
         customary_radii: Those at which papers test defended models: on small grey images such as MNIST's, on small
             colour ones such as CIFAR-10's, and on larger ones such as ImageNet's.
@@ -57,6 +58,7 @@ class Threat(ABC):
     separable: ClassVar[bool] = False
     sparse: ClassVar[bool] = False
     whole_numbers: ClassVar[bool] = False
+    movable: ClassVar[bool] = False
     takes_mask: ClassVar[bool] = False
     customary_radii: ClassVar[tuple[float, float, float] | None] = None
     path_length: ClassVar[float] = 2.5

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unfooled.errors import InputError
 from unfooled.threats.geometry import channel_signs, per_image, uniform_noise
+from unfooled.threats.masks import open_region
 from unfooled.threats.pixels import PixelThreat, changed
 from unfooled.threats.queries import Query, Window
 
@@ -25,7 +26,7 @@ class Patch(PixelThreat):
         InputError: A side is not a whole number from 0 to 10⁹, or the mask can't be used.
     """
 
-    symbol, customary_radii = "patch", (5, 5, 32)
+    symbol, movable, customary_radii = "patch", True, (5, 5, 32)
 
     @classmethod
     def spell(cls, radius: float) -> str:
@@ -51,9 +52,40 @@ class Patch(PixelThreat):
         last_row, last_column = ((length - size[:, None]).clamp_min_(0) for length in (height, width))
         outside = (rows > last_row)[:, :, None] | (columns > last_column)[:, None]
         corner = sums.masked_fill(outside, -math.inf).flatten(1).argmax(1, keepdim=True)
-        down, across = rows - corner // width, columns - corner % width
-        down, across = (((each >= 0) & (each < size[:, None])).to(worth) for each in (down, across))
-        return down[:, None, :, None] * across[:, None, None]
+        return _squares(worth, torch.cat([corner // width, corner % width], 1), size).to(worth)
+
+    def places(self, like: Tensor, most: int, generator: torch.Generator) -> Tensor:
+        """Lay a grid over the positions that the patch can have, with a spacing of at least 2 and a random offset.
+
+        Args:
+            like: Images.
+            most: The most positions along each side.
+            generator: The source of the offset.
+
+        Returns:
+            The row and the column of each position's top left corner.
+        """
+        side, lines = max(int(torch.as_tensor(self.radii).min()), 1), []
+        offsets = torch.rand(2, generator=generator, device=generator.device).tolist()
+        for span, offset in zip(open_region(self.mask) or map(range, like.shape[2:]), offsets, strict=True):
+            count = max(len(span) - side + 1, 1)
+            spacing = min(max(2, math.ceil(count / most)), count)
+            lines.append(span.start + torch.arange(int(offset * spacing), count, spacing, device=like.device))
+        return torch.cartesian_prod(*lines)
+
+    def placed(self, origin: Tensor, corners: Tensor) -> Tensor:
+        """Put the patch at a position in each image.
+
+        Args:
+            origin: The images.
+            corners: One of `places` for each.
+
+        Returns:
+            A mask for each image, which is True where it may then change.
+        """
+        sides = self._whole(self.radii, origin)
+        last = (torch.tensor(origin.shape[2:], device=origin.device) - sides[:, None]).clamp_min_(0)
+        return self.masked(_squares(origin, torch.minimum(corners, last), sides))
 
     def _bonus(self, share: Tensor) -> Tensor:
         """A small patch is soon painted anew, and does best if it is free to move. A large one should stay."""
@@ -67,7 +99,7 @@ class Patch(PixelThreat):
 
     def next_query(self, best: Tensor, origin: Tensor, slope: Tensor | None, query: Query) -> tuple[Tensor, Window]:
         """Move the patch and recolour a square within it in turn, both by ever less, as Sparse-RS does."""
-        inside = self._chosen(changed(best - origin), per_image(self.radii, best).flatten().long().expand(len(best)))
+        inside = self._chosen(changed(best - origin), self._whole(self.radii, best))
         if query.number % 2:
             places = zip(query.places[:2], best.shape[2:], strict=True)
             shifts = [round((2 * place - 1) * max(query.area * 2 * length, 1.49)) for place, length in places]
@@ -77,6 +109,15 @@ class Patch(PixelThreat):
         side = (per_image(self.radii, best) * math.sqrt(query.area)).clamp_min(1)
         worth = uniform_noise(inside, query.generator).abs_().mul_(inside)
         return self.confined(self._keep(torch.lerp(best, colour, inside), best, worth, side), origin), (slice(None),)
+
+
+def _squares(like: Tensor, corners: Tensor, sides: Tensor) -> Tensor:
+    """For each image, True within the square that has this top left corner and this side."""
+    offsets = (
+        torch.arange(length, device=like.device) - corners[:, n, None] for n, length in enumerate(like.shape[2:])
+    )
+    down, across = ((each >= 0) & (each < sides[:, None]) for each in offsets)
+    return down[:, None, :, None] & across[:, None, None]
 
 
 def _span(lines: Tensor) -> Tensor:

@@ -37,8 +37,12 @@ class PixelThreat(Threat):
 
     def _keep(self, x: Tensor, origin: Tensor, worth: Tensor, size: Size) -> Tensor:
         """`x` at the pixels that are worth most, and `origin` elsewhere."""
-        sizes = per_image(size, worth).flatten().add(1e-4).long().expand(len(x))
-        return torch.lerp(origin, x, self._chosen(worth, sizes))
+        return torch.lerp(origin, x, self._chosen(worth, self._whole(size, worth)))
+
+    @staticmethod
+    def _whole(size: Size, like: Tensor) -> Tensor:
+        """A whole number for each image."""
+        return per_image(size, like).flatten().add(1e-4).long().expand(len(like))
 
     def project(self, x: Tensor, origin: Tensor) -> Tensor:
         x = self.confined(x.nan_to_num(0).clamp_(0, 1), origin)

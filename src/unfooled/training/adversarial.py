@@ -243,7 +243,9 @@ class FreeTraining(Adversarial):
             yield self._loss(net, images, x.requires_grad_(not extra_pass), labels)
             gradient = x.grad if true is None else true
             if gradient is not None:
-                x = threat.ascend(x.detach(), gradient.nan_to_num(0, 0, 0), threat.eps, images, number > 0 or not pixels)
+                x = threat.ascend(
+                    x.detach(), gradient.nan_to_num(0, 0, 0), threat.eps, images, number > 0 or not pixels
+                )
         carry["change"] = x.detach() - images
 
     def __call__(self, net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
