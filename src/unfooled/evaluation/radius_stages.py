@@ -25,7 +25,7 @@ from unfooled.evaluation.radius_scheduler import (
 from unfooled.evaluation.sampling import SelfCheckResult
 from unfooled.evaluation.self_check import SelfCheck, gradient_attacks, random_sample
 from unfooled.evaluation.stage_log import radii_on_host
-from unfooled.evaluation.stages import GradientAttacks, RefinementOverDraws
+from unfooled.evaluation.stages import GradientAttacks, PixelExchange, RefinementOverDraws
 from unfooled.evaluation.state import AuditState, Stage
 from unfooled.threats import Threat
 from unfooled.threats.base import usual_radius
@@ -39,8 +39,9 @@ REFINING_QUERIES = 150
 def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
     """The stages that each shard goes through. `extra` are the user's own, and are run at fixed radii."""
     users = [Bisection(each.name, [each], 6, first=1 / 1.02) for each in extra]
-    if threat.movable and not plan.brief:
-        users.insert(0, Bisection("positions", [PositionSearch()], 6, first=1 / 1.02))
+    if threat.whole_numbers and not plan.brief:
+        one_less = Bisection("one pixel less", [PositionSearch(), PixelExchange()], 6, first=1 / 1.02)
+        users = [*[one_less] * (1 + threat.movable), *users]  # a patch's grid has another offset each time
     if plan.model.random:  # one draw can't tell on which side of the boundary a step is
         attacks = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, RefinementOverDraws()]
         bisection = Bisection("bisection", attacks, 9, brief=9 if plan.brief else 6)

@@ -14,8 +14,8 @@ from unfooled.evaluation.state import AuditState, Stage
 
 REFINED, REFINING_QUERIES = 12, 250  # images at a time, and queries for each
 MOST_OVER_DRAWS = 3  # rounds
-# The share of its clean margin that an image has left, if it is to be refined without gradients:
-NEARLY, NEARLY_BY_PIXELS = 0.03, 0.15
+NEARLY = 0.03  # the share of its clean margin that an image has left, if it is to be refined without gradients
+NEARLY_BY_PIXELS, EXCHANGED = 0.4, 16  # the same where whole pixels change, and the images at a time
 
 
 def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
@@ -28,6 +28,7 @@ def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list
         *([BlackBoxAttacks()] if plan.black_box else []),
         RefinementOverDraws(),
         BlackBoxRefinement(),
+        PixelExchange(),
         *extra,
     ]
     return [*attacks, SelfCheck(checked_share), *([] if plan.black_box else [LateBlackBoxAttacks()])]
@@ -66,9 +67,28 @@ class BlackBoxRefinement(Stage):
     name = "refinement without gradients"
 
     def run(self, state: AuditState) -> None:
-        threat = state.judge.threat
-        while (threat.separable or threat.whole_numbers) and state.judge.draws == 1:
-            index = state.nearly_broken(NEARLY_BY_PIXELS if threat.whole_numbers else NEARLY)[:REFINED].sort().values
+        while state.judge.threat.separable and state.judge.draws == 1:
+            index = state.nearly_broken(NEARLY)[:REFINED].sort().values
             search_by_scores(state.job, index, REFINING_QUERIES, from_best=True)
             if not state.judge.broken[index].any():
                 break
+
+
+class PixelExchange(Stage):
+    """Exchange pixels at random, or move a patch, on ever further survivors for as long as that breaks one.
+
+    A gradient says little about a pixel's whole range, so on some networks this finds much that it missed.
+    """
+
+    name = "exchange of pixels"
+
+    def run(self, state: AuditState) -> None:
+        threat = state.judge.threat
+        if threat.whole_numbers and state.judge.draws == 1:
+            queries = min(state.schedule.queries // (12 if threat.movable else 5), 2000)
+            for wave in state.nearly_broken(NEARLY_BY_PIXELS).split(EXCHANGED):
+                search_by_scores(state.job, wave, queries, from_best=True)
+                if not state.judge.broken[wave].any():
+                    return
+                if not threat.movable:
+                    search_by_scores(state.job, wave[~state.judge.broken[wave]], 2 * queries)

@@ -49,6 +49,11 @@ class L0(PixelThreat):
             uniform_noise(best[:, :1], query.generator).abs_(),
         )
         radii = per_image(self.radii, best).flatten()
-        fresh = self._keep(corner, best, chance * changed(corner - best), (query.area / 2 * radii).clamp_min(1))
+        # The further a colour is from its pixel's, the likelier it is to be drawn.
+        contrast = (corner - origin).abs_().mean(1, keepdim=True).pow_(3).mul_(changed(corner - best))
+        fresh = self._keep(
+            corner, best, contrast / chance.log().neg_().clamp_min_(1e-6), (query.area / 2 * radii).clamp_min(1)
+        )
+        chance = uniform_noise(chance, query.generator).abs_()
         worth = changed(fresh - origin) * (1 + changed(fresh - best) + chance)
         return self._keep(fresh, origin, worth, radii), (slice(None),)
