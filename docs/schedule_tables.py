@@ -40,15 +40,23 @@ def rounds_table(schedule):
     return table(HEADER, *rows)
 
 
+def no_radius_table(schedule):
+    return "".join(
+        line for line in rounds_table(schedule).splitlines(True) if not line.startswith(("| first | `first", "| self"))
+    )
+
+
 def amounts_table():
-    schedules = {**EFFORTS, "standard, L1": EFFORTS["standard"].sparse()}
+    schedules = {**EFFORTS, "standard, L1": EFFORTS["standard"].sparse(), "L0": EFFORTS["standard"].for_pixels()}
+    schedules["patch"] = schedules["L0"].for_patches()
     rows = ((text, *(getattr(each, name) for each in schedules.values())) for name, text in AMOUNTS.items())
     return table(("", *schedules), *rows)
 
 
 def tables():
     standard = EFFORTS["standard"]
-    return [*map(rounds_table, (standard, standard.sparse(), EFFORTS["quick"], EFFORTS["thorough"])), amounts_table()]
+    schedules = standard, standard.sparse(), standard.for_pixels(), EFFORTS["quick"], EFFORTS["thorough"]
+    return [*map(rounds_table, schedules), no_radius_table(standard.with_no_radius(sparse=False)), amounts_table()]
 
 
 if __name__ == "__main__":

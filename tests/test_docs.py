@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
 ]
+PAGES.remove(ROOT / "docs/for-a-paper.md")  # test_walkthroughs.py runs it, after the commands that it needs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

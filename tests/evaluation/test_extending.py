@@ -31,6 +31,16 @@ def test_a_threat_of_ones_own_gets_its_known_optimum_and_a_report_that_opens(tmp
     assert "channelshift 0.04" in uf.reporting.audit_page(uf.Report.load(tmp_path))
 
 
+def test_a_threat_of_ones_own_has_a_security_curve_and_takes_no_mask():
+    case = Linear(clipped=-0.3)
+    truth = (case.gap / case.slope.view(40, 3, -1).sum(2).abs().sum(1)).cpu()
+    report, unclipped = uf.audit(case.model, case.x, case.y, ChannelShift()), truth < 0.3
+    torch.testing.assert_close(report.radii[unclipped].double(), truth[unclipped], rtol=0.01, atol=1e-4)
+    assert "fools it on half" in uf.reporting.audit_page(report)
+    with pytest.raises(uf.InputError, match="ChannelShift takes no mask"):
+        ChannelShift(0.1, mask=torch.ones(8, 8))
+
+
 def test_a_stage_of_ones_own_breaks_what_no_gradient_shows_and_is_part_of_the_run(tmp_path):
     x = torch.full((6, 3, 16, 16), 0.5)
     model = Lambda(lambda x: torch.stack([x.mean((1, 2, 3)) * 0 + 1, 2 * (x.amax((1, 2, 3)) < 0.4001)], 1))

@@ -127,7 +127,7 @@ def _filled(model: nn.Module | None, header: Header, tensors: dict[str, Tensor],
         if header.architecture is None:
             raise InputError(
                 f"{path} holds weights but not their network. Load it with uf.load(path, model=MyNet()) or, on the "
-                f"command line, with file.py:function --weights {path}."
+                f"command line, with file.py:function --weights {path}. A timm: or hf: name works there too."
             )
         try:
             net: nn.Module = outline(header.architecture, **dict[str, Any](header.settings))

@@ -61,7 +61,7 @@ class PixelThreat(Threat):
         """Changed pixels move by `size` radii of their range, and the others are tried at its ends. Of all those, the
         ones that gain most to first order are kept, so a step also chooses anew which pixels change.
 
-        The first order underrates pixels whose values have been searched for, so those get a bonus, except at the start.
+        The first order underrates pixels whose values have been searched for, so after the start they get a bonus.
         """
         gradient, held = unit(gradient), changed(x - origin) * (done > 0)
         share = (per_image(size, x) / per_image(self.radii, x).clamp_min(1)).clamp_max_(1)
