@@ -8,7 +8,7 @@ python benchmarks/smallest.py patch     survivors against those of PGD on a grid
 import argparse
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from statistics import geometric_mean
 
@@ -35,6 +35,10 @@ def cases(args: argparse.Namespace, norm: str) -> Iterator[tuple[str, tuple[nn.M
         yield name, (model, x, y), distances.masked_fill(distances < 0, math.inf).amin(0), seconds
 
 
+def formatted(ratios: Iterable[float]) -> list[str]:
+    return [f"{ratio:.{digits}f}" for ratio, digits in zip(ratios, (1, 3, 1), strict=True)]
+
+
 def curve(args: argparse.Namespace) -> None:
     names = "the curve less the audit, in points", "× the dearest audit", "median over the rivals'", "× faster"
     header("group", "model", "norm", *names, "trusted")
@@ -48,9 +52,9 @@ def curve(args: argparse.Namespace) -> None:
             gaps = (report.accuracy_at(r) - each.result.robust_accuracy for r, each in zip(radii, fixed, strict=True))
             cost, median = whole.seconds / max(each.seconds for each in fixed), report.median_radius
             ratios.append((cost, median / float(theirs[right].median()), seconds / whole.seconds))
-            figures = ", ".join(f"{100 * gap:+.1f}" for gap in gaps), *(f"{each:.2f}" for each in ratios[-1])
+            figures = ", ".join(f"{100 * gap:+.1f}" for gap in gaps), *formatted(ratios[-1])
             row(GROUP_OF[name], f"`{name}`", report.threat, *figures, "yes" if report.trusted else "no")
-    row("geometric mean", "", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)), "")
+    row("geometric mean", "", "", "", *formatted(map(geometric_mean, zip(*ratios, strict=True))), "")
 
 
 def pixels(args: argparse.Namespace) -> None:
