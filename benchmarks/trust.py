@@ -71,9 +71,10 @@ def wrapped(args: argparse.Namespace) -> None:
         torch.manual_seed(0)
         model, surrogates = build(nets)
         images = F.interpolate(x, 48, mode="bilinear") if build is pipelines.uploads else x
-        report = uf.audit(model, images, y, threat, queries=10_000 if build is pipelines.outside_decisions else None)
+        queries = 10_000 if build is pipelines.outside_decisions else None
+        report = uf.audit(model, images, y, uf.Linf() if args.no_radius else threat, queries=queries)
         known = adaptive(model, surrogates, images, y, threat.eps, DRAWS if report.draws > 1 else 1)
-        figures = (f"{100 * share:.1f}" for share in (report.clean_accuracy, known, report.robust_accuracy))
+        figures = (f"{100 * share:.1f}" for share in (report.clean_accuracy, known, report.accuracy_at(threat.eps)))
         doubts = ", ".join(f"`{finding.code}`" for finding in report.findings if not finding.resolved)
         row(
             name,
@@ -108,6 +109,7 @@ def main() -> None:
     options.add_argument("part", choices=["wrapped", "honest"])
     options.add_argument("--images", type=int, default=100, help="for wrapped")
     options.add_argument("--only", nargs="+", metavar="FUNCTION", help="for wrapped: names from pipelines.py")
+    options.add_argument("--no-radius", action="store_true", help="for wrapped: read the figure off the whole curve")
     options.add_argument("--turns", type=int, default=10, help="for honest: audits of each network in each norm")
     args = options.parse_args()
     warnings.simplefilter("ignore")

@@ -85,6 +85,16 @@ def test_fidelity_is_the_cosine_between_the_gradients_with_or_without_rounding(c
     assert found.confirmed == (cosine == 1)
 
 
+def test_a_linear_model_behind_a_mirror_blend_in_numpy_gets_its_true_figure():
+    problem = Linear(100)
+    blends = in_numpy(lambda x: 0.5 * x + 0.5 * x[..., ::-1]), lambda x: 0.5 * x + 0.5 * x.flip(3)
+    outside, inside = (Program(lambda x, blend=blend: problem.model(blend(x)), problem.model) for blend in blends)
+    inputs = problem.x, uf.predict(inside, problem.x).argmax(1), uf.Linf(0.01)
+    report, truth = uf.audit(outside, *inputs), ~uf.attacks.FGSM()(inside, *inputs).success  # one step is optimal
+    assert 10 < truth.sum() < 90
+    assert (torch.equal(report.robust.bool(), truth.cpu()), report.trusted) == (True, True)
+
+
 def test_a_surrogate_that_exists_but_is_wrong_resolves_nothing():
     problem = Linear(100)
     blend = in_numpy(lambda x: 0.5 * x + 0.5 * np.abs(x[..., ::-1] - 0.5))  # no stand-in has its second half

@@ -1,7 +1,7 @@
 """Targeted PGD with no fixed radius. A row searches just inside its image's smallest adversarial example so far.
 
-Where it succeeds, the radius shrinks by what the margin has to spare, and the search goes on. So each run is at least
-as strong a test of the smallest example as the same run at a fixed radius would be.
+Where it succeeds, the radius shrinks by what the margin has to spare, and the search goes on. Until then, a run is the
+same as one at that fixed radius.
 """
 
 import math

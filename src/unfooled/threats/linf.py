@@ -36,7 +36,7 @@ class Linf(Threat):
     @classmethod
     def spell(cls, radius: float) -> str:
         levels = round(radius * 255, 3)
-        exact = abs(radius * 255 - levels) < 1e-6 and round(radius, 5) != radius
+        exact = abs(radius * 255 - levels) < 1e-6 and abs(round(radius, 5) - radius) > 1e-12
         return f"{levels:g}/255" if exact else super().spell(radius)
 
     @classmethod
