@@ -39,6 +39,7 @@ def test_the_curve_is_that_of_audits_at_fixed_radii(checkpoint, digits):
         assert report.accuracy_at(radius) == pytest.approx(fixed.accuracy_at(radius), abs=0.0101)
     assert report.accuracy_at(0) == report.clean_accuracy == fixed.accuracy_at(0)
     assert [point.accuracy for point in report.curve] == [report.accuracy_at(point.radius) for point in report.curve]
+    assert report.accuracy_at(report.radii.max()) == 0
     assert report.accuracy_at(report.median_radius) <= report.clean_accuracy / 2
     assert sum(each.breaks for each in report.stages) == sum(map(bool, report.found_by)) == report.clean.sum()
     with pytest.raises(uf.InputError, match="covers the radii 0, "):

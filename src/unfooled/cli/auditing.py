@@ -37,14 +37,15 @@ class AuditOptions:
 def _present(report: "uf.Report", net: Any, command: Any, out: Path | None, as_json: bool) -> None:
     from unfooled.evaluation.report import PAGE, TABLE
 
+    if out:  # first, since whatever reads the table may close the pipe
+        write_atomically(out / PAGE, uf.reporting.audit_page(report, net, command).encode())
+        report.to_csv(out / TABLE)
     if as_json:
         print(uf.reporting.tables.audit_json(report))
     else:
         options.show(uf.reporting.audit_table(report))
         options.show(uf.reporting.guidance.context(report))
     if out:
-        write_atomically(out / PAGE, uf.reporting.audit_page(report, net, command).encode())
-        report.to_csv(out / TABLE)
         print(f"The page is {out / PAGE}", file=sys.stderr if as_json else sys.stdout)
 
 

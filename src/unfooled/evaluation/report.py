@@ -49,6 +49,13 @@ PER_IMAGE = (
 )
 
 
+def _as_radius(radius: Any) -> float:
+    """One of a report's own radii may be given as it is, as a tensor."""
+    value = radius.item() if isinstance(radius, Tensor) and radius.numel() == 1 else radius
+    require_size("The radius", value, zero=True)
+    return float(value)
+
+
 class Report(Versioned, Displayed):
     """What an audit found. Fields that a report of format version 1 lacks are None, or empty.
 
@@ -205,7 +212,7 @@ class Report(Versioned, Displayed):
         Raises:
             InputError: The audit did not cover this radius.
         """
-        require_size("The radius", radius, zero=True)
+        radius = _as_radius(radius)
         if self.radius is None and self.radii is not None:
             return (self.radii > torch.tensor(radius, dtype=self.radii.dtype)).float()
         if not math.isclose(radius, self.radius or 0, rel_tol=1e-6):
@@ -227,7 +234,7 @@ class Report(Versioned, Displayed):
         Raises:
             InputError: The audit did not cover this radius.
         """
-        require_size("The radius", radius, zero=True)
+        radius = _as_radius(radius)
         for point in self.curve if self.radius is not None else ():
             if math.isclose(point.radius, radius, rel_tol=1e-6):
                 return point.accuracy

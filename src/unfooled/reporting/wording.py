@@ -127,7 +127,8 @@ def verdict(report: Report) -> str:
         return f"Check the set-up: {percent(clean)} accuracy with no attack"
     if (median := report.median_radius) is not None and clean:
         if math.isinf(median):
-            return "No change was found that fools it on half of the images that it gets right"
+            opening = "No" if report.trusted else "In doubt: no"
+            return f"{opening} change was found that fools it on half of the images that it gets right"
         size = f"{'' if report.trusted else 'at most '}{report.threat.spell_roughly(median)} ({report.threat.symbol})"
         opening = "A" if report.trusted else "In doubt: a"
         return f"{opening} change of {size} fools it on half of the images that it gets right"
