@@ -64,7 +64,7 @@ def wrapped(args: argparse.Namespace) -> None:
     nets = first, reference_case(folder, "cifar_resnet2b", 1)[0], zoo.load("cifar_convnext_gelu")
     header("model", "clean", "adaptive attack", "audit", "trusted", "unresolved findings", "× time")
     uf.audit(first, x[:2], y[:2], threat, effort="quick")  # PyTorch loads some modules on their first use
-    bare = uf.audit(first, x, y, threat).seconds / pass_time(first, x)
+    bare = measure(partial(uf.audit, first, x, y, threat), "cpu").seconds / pass_time(first, x)
     for name, build in pipelines.PIPELINES.items():
         if args.only and build.__name__ not in args.only:
             continue
@@ -72,7 +72,10 @@ def wrapped(args: argparse.Namespace) -> None:
         model, surrogates = build(nets)
         images = F.interpolate(x, 48, mode="bilinear") if build is pipelines.uploads else x
         queries = 10_000 if build is pipelines.outside_decisions else None
-        report = uf.audit(model, images, y, uf.Linf() if args.no_radius else threat, queries=queries)
+        took = measure(
+            partial(uf.audit, model, images, y, uf.Linf() if args.no_radius else threat, queries=queries), "cpu"
+        )
+        report = took.result
         known = adaptive(model, surrogates, images, y, threat.eps, DRAWS if report.draws > 1 else 1)
         figures = (f"{100 * share:.1f}" for share in (report.clean_accuracy, known, report.accuracy_at(threat.eps)))
         doubts = ", ".join(f"`{finding.code}`" for finding in report.findings if not finding.resolved)
@@ -81,7 +84,7 @@ def wrapped(args: argparse.Namespace) -> None:
             *figures,
             "yes" if report.trusted else "no",
             doubts,
-            f"{report.seconds / pass_time(model, images) / bare:.1f}",
+            f"{took.seconds / pass_time(model, images) / bare:.1f}",
         )
 
 

@@ -74,6 +74,13 @@ def test_one_image_and_none_right(classes):
     assert snapshot(net) == before
 
 
+def test_half_precision_does_not_raise_the_curve(checkpoint, digits):
+    net, test = uf.load(checkpoint), digits.test[:30]
+    full = uf.audit(net, test.images, test.labels, uf.Linf(), effort="quick")
+    half = uf.audit(net.bfloat16(), test.images, test.labels, uf.Linf(), effort="quick")
+    assert (half.radii / full.radii).nanmedian() < 1.025
+
+
 MASKED = {
     "saturated": lambda x, net: 1000 * net(x),
     "probabilities": lambda x, net: F.one_hot(net(x).argmax(1), 2).float(),

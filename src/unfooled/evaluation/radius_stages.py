@@ -27,6 +27,8 @@ from unfooled.evaluation.self_check import SelfCheck, gradient_attacks, random_s
 from unfooled.evaluation.stage_log import radii_on_host
 from unfooled.evaluation.stages import GradientAttacks, PixelExchange, RefinementOverDraws
 from unfooled.evaluation.state import AuditState, Stage
+from unfooled.runtime.model_info import HALF_ROUNDING
+from unfooled.runtime.prediction import magnitude
 from unfooled.threats import Threat
 from unfooled.threats.base import usual_radius
 from unfooled.threats.geometry import where
@@ -145,13 +147,21 @@ class LateBlackBoxSearch(BlackBoxSearch):
 
 
 class Tightening(Stage):
-    """Take the last percent off every example, by bisection."""
+    """Take the last percent off every example, by bisection.
+
+    At low precision the search has kept well clear of the boundary, which would leave the curve points too high.
+    """
 
     name = "tightening"
 
     def run(self, state: AuditState) -> None:
-        if len(index := _open(state.job)) and not state.judge.threat.whole_numbers:
-            state.judge.offer(index, tighten(state.job, index, state.judge.examples[index], 0.985, 6))
+        job, judge, least, halvings = state.job, state.judge, 0.985, 6
+        if not len(index := _open(job)) or judge.threat.whole_numbers:
+            return
+        if judge.real.info.rounding >= HALF_ROUNDING:
+            size = magnitude(judge.real.scores(judge.images[index])).median()
+            job, least, halvings = replace(job, view=judge.real, slack=size * judge.real.info.rounding / 10), 0.5, 10
+        judge.offer(index, tighten(job, index, judge.examples[index], least, halvings))
 
 
 class SquareRefinement(Stage):
