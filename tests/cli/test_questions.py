@@ -47,7 +47,8 @@ def test_unions_masks_and_goals(run, tmp_path):
     assert (status, [part["norm"] for part in summary["parts"]]) == (0, ["linf", "patch"])
     assert not (report.examples - report.images).triu(1).any()
     assert (report.predictions[(report.robust == 0) & (report.clean == 1)] == 8).all()
-    assert "make the model answer 8" in (tmp_path / "a/report.html").read_text("utf-8")
+    page = (tmp_path / "a/report.html").read_text("utf-8")
+    assert ("make the model answer 8" in page, "under a targeted attack</h1>" in page) == (True, True)
     assert run(f"train --data mnist-5k --width 2 --steps 2 {threat} --out net.safetensors")[0] == 0
 
 

@@ -96,6 +96,17 @@ def test_the_page_says_what_it_covers_and_what_to_do(inputs, curve):
     exec(guidance.next_steps(curve, None)[-1].code, names)
 
 
+def test_only_what_the_library_does_to_the_images_is_described(inputs):
+    net, x, y = inputs
+    own = Lambda(lambda x, net: net(x), net)
+    own.crop = torch.nn.Identity()
+    prepared = uf.models.Prepared(own, [0], [1], crop=0.875, crop_mode="squash")
+    plain, described = (uf.audit(model, x, y, uf.Linf(0)) for model in (own, prepared))
+    assert plain.preprocessing == "its own normalisation"
+    assert described.preprocessing.startswith("scaled by timm's transform (squash, bicubic) and cropped to 87.5%")
+    assert described.model_name == "Lambda"
+
+
 def test_results_have_a_short_repr_and_show_themselves(inputs, curve, fixed):
     result = uf.attacks.PGD(2)(*inputs, uf.Linf(0.01))
     evaluation = uf.evaluate(*inputs, [uf.Linf(0.01), uf.L0(1)], attacks=["fgsm", "square"], seeds=1, effort="quick")

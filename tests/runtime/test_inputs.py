@@ -80,7 +80,7 @@ def test_bad_input_is_refused_with_its_cause(entry, spoil, message):
         (Lambda(lambda x: x.mean(1)), THREAT, "images, classes"),
         (Lambda(lambda x: (x, x)), THREAT, "tuple"),
         (None, 0.3, "uf.Linf"),
-        (None, uf.Linf(), "radius"),
+        (None, [uf.Linf(), uf.L2(1)], "radius"),
     ],
 )
 def test_bad_model_or_threat_is_refused(entry, model, threat, message):

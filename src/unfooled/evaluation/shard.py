@@ -132,6 +132,14 @@ class _Found(NamedTuple):
         return _Found(*(each[index] for each in self))
 
 
+def _off_the_boundary(judge: Judge) -> Judge:
+    """A judge with slightly larger examples. Decisions have no margin by which a search could keep its distance."""
+    other = judge.within(judge.threat, judge.indices)
+    failed = where(~other.offer(other.indices, torch.lerp(judge.images, judge.examples, STRETCHES[0])))
+    other.offer(failed, judge.examples[failed])
+    return other
+
+
 class _Run:
     """An image counts as robust if the model gets it right as it is, and no example of it meets the goal."""
 
@@ -207,6 +215,8 @@ class _Run:
         if earlier is not None:
             judge.offer(judge.indices, earlier[index])
         self._attack(state)
+        if threat.radius is None and judge.draws == 1 and self.audit.plan.model.gives == "decisions":
+            judge = _off_the_boundary(judge)
         chosen_by, radii = 1 - judge.fooled, judge.radii
         stats.turned_out_random |= self._rescore(judge, watch=not (stats.interrupted or self.audit.plan.model.random))
         if threat.radius is None and judge.draws == 1:

@@ -24,6 +24,7 @@ from unfooled.evaluation.sampling import self_check_outcome
 from unfooled.evaluation.shard import Verdicts
 from unfooled.evaluation.stage_log import merged
 from unfooled.evaluation.store import VERSION
+from unfooled.models import Prepared
 from unfooled.models.describing import framing_of, normalisation_of
 from unfooled.runtime.prediction import class_names_of
 from unfooled.runtime.records import digest
@@ -37,8 +38,9 @@ ROUND_RADII = 8  # the most in the curve of an audit with no radius
 
 def names_of(model: Any, **given: Any) -> dict[str, Any]:
     """What a report calls the model, its weights and its classes, and the other names that are `given`."""
+    net = model.net if isinstance(model, Prepared) else model
     names = {**given, "class_names": (classes := class_names_of(model)) and list(classes)}
-    names["model_name"] = given["model_name"] or getattr(model, "__name__", type(model).__name__)
+    names["model_name"] = given["model_name"] or getattr(net, "__name__", type(net).__name__)
     if isinstance(used := getattr(model, "weights_used", None), str):  # a page should not show the user's folders
         names["weights"] = printable(PurePath(used).name if PurePath(used).is_absolute() else used)
     if isinstance(model, nn.Module):
@@ -186,4 +188,7 @@ def _last_checks(runner: AuditRunner, found: Verdicts, complete: bool, interrupt
         complete &= (enough := not any(each.out_of_queries for each in runner.stats))
         checks.append(check("within-query-budget", enough, settings.queries))
     results = [result for each in runner.stats for result in each.self_checks if complete]
-    return checks + self_check_outcome(results, runner.done, most_effort=settings.schedule.before is not None)
+    outcome = self_check_outcome(results, runner.done, most_effort=settings.schedule.before is not None)
+    if outcome and len(settings.threats) > 1 and any(each.sampled for each in results):
+        outcome[-1].message += " An image is counted once for each threat that it survived."
+    return checks + outcome

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from rich.console import Group
@@ -17,7 +16,7 @@ from unfooled.reporting.rankings import MOST_CLASSES
 from unfooled.reporting.tables import summary_of, table
 from unfooled.reporting.wording import Names, Rows, class_name, goal_name, percent, span, threat_name
 from unfooled.runtime.display import csv_text
-from unfooled.runtime.files import PathLike, claim_folder, replaced_together, write_atomically
+from unfooled.runtime.files import PathLike, write_together
 
 COLUMNS = "Report", "Threat", "Images", "Clean", "Robust", "95% interval", "Trusted"
 PAIR_COLUMNS = "Pair", "Shared images", "Gain in robust accuracy", "p", "In clean accuracy", "Verdict"
@@ -192,8 +191,5 @@ def save_comparison(comparison: Comparison, folder: PathLike) -> None:
     Raises:
         InputError: The folder holds something else.
     """
-    claim_folder(Path(folder), "compare")
     texts = comparison_page(comparison), comparison_csv(comparison), comparison_latex(comparison)
-    with replaced_together(Path(folder), FILES) as staging:
-        for name, text in zip(FILES, texts, strict=True):
-            write_atomically(staging / name, text.encode())
+    write_together(folder, "compare", dict(zip(FILES, texts, strict=True)))

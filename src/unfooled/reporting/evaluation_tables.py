@@ -1,7 +1,6 @@
 """An evaluation as a table for the terminal, and as files for a paper."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Group
 from rich.text import Text
@@ -11,7 +10,7 @@ from unfooled.reporting import wording
 from unfooled.reporting.latex import latex_table
 from unfooled.reporting.tables import table
 from unfooled.runtime.display import csv_text
-from unfooled.runtime.files import PathLike, claim_folder, replaced_together, write_atomically
+from unfooled.runtime.files import PathLike, write_together
 from unfooled.threats import stored_threat
 
 HEADER = "Attack", "Accuracy", "95% interval", "Range over seeds"
@@ -106,8 +105,5 @@ def save_evaluation(evaluation: Evaluation, folder: PathLike) -> None:
     Raises:
         InputError: The folder holds something else.
     """
-    claim_folder(Path(folder), "evaluate")
     texts = evaluation.model_dump_json(), evaluation_csv(evaluation), evaluation_latex(evaluation)
-    with replaced_together(Path(folder), FILES) as staging:
-        for name, text in zip(FILES, texts, strict=True):
-            write_atomically(staging / name, text.encode())
+    write_together(folder, "evaluate", dict(zip(FILES, texts, strict=True)))

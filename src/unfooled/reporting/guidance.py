@@ -70,14 +70,13 @@ def context(report: Report) -> str:
     )
     if report.mask or wording.goal_name(report):  # the custom is for an attacker who has neither
         return normal if weak else ""
-    custom = (
-        f"Models that are built to resist attacks on such images are usually tested at {report.threat.spell(customary)}"
-    )
+    tested = report.threat.with_radius(customary)
+    custom = f"Models that are built to resist attacks on such images are usually tested at {tested}"
     if report.radius is None:
         left = f"{'' if report.trusted else 'at most '}{wording.percent(report.accuracy_at(customary))}"
         return f"{custom}, where this one keeps {left}. {normal if weak else 'Undefended models keep little there.'}"
     if weak:
-        return f"It keeps next to nothing at {report.threat.spell(report.radius)}. {normal}"
+        return f"It keeps next to nothing at {report.threat}. {normal}"
     if report.radius < 0.99 * customary:
         return f"{custom}. At this smaller radius, an undefended model may keep some of its accuracy too."
     return (

@@ -107,6 +107,7 @@ def failures_against_distance(distance: Tensor, success: Tensor, threat: Threat)
     left = [1 - count / len(success) for count in range(len(found) + 1)]
     end = max([float(torch.as_tensor(0 if threat.radius is None else threat.radius).max()), *found])
     axes.step([0, *found, end], [*left, left[-1]], where="post", color=COLOURS[0])
+    axes.xaxis.set_major_locator(MaxNLocator(5))
     return _as_svg(axes.figure)
 
 

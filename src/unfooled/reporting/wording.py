@@ -132,11 +132,14 @@ def verdict(report: Report) -> str:
         size = f"{'' if report.trusted else 'at most '}{report.threat.spell_roughly(median)} ({report.threat.symbol})"
         opening = "A" if report.trusted else "In doubt: a"
         return f"{opening} change of {size} fools it on half of the images that it gets right"
+    kind = "accuracy under a targeted attack" if report.targets is not None else "accuracy under attack"
+    kind = "correct or rejected under attack" if report.targets is None and report.abstain is not None else kind
+    figure = f"{percent(robust)} {f'top-{report.top_k} ' * (report.top_k > 1)}{kind}"
     if robust <= 0.05 * clean or clean == 0:
-        return f"Not robust: {percent(robust)} accuracy under attack"
+        return f"Not robust: {figure}"
     if not report.trusted:
-        return f"In doubt: at most {percent(robust)} accuracy under attack"
-    return f"{'Largely' if robust >= 0.8 * clean else 'Partly'} robust: {percent(robust)} accuracy under attack"
+        return f"In doubt: at most {figure}"
+    return f"{'Largely' if robust >= 0.8 * clean else 'Partly'} robust: {figure}"
 
 
 def too_few(report: Report) -> str:

@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -59,6 +59,14 @@ def replaced_together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     finish_replacing(folder)
+
+
+def write_together(folder: PathLike, purpose: str, texts: Mapping[str, str]) -> None:
+    """Claim `folder` for a command, and replace its files by these `texts`, of which the first is the record."""
+    claim_folder(Path(folder), purpose)
+    with replaced_together(Path(folder), list(texts)) as staging:
+        for name, text in texts.items():
+            write_atomically(staging / name, text.encode())
 
 
 def finish_replacing(folder: Path) -> None:
