@@ -30,6 +30,7 @@ from unfooled.runtime.storage import IN_MEMORY, DiskTensor, Pixels, as_floats, c
 from unfooled.runtime.view import View
 from unfooled.threats import Threat, require_threat
 from unfooled.threats.geometry import where
+from unfooled.threats.union import check_step_size
 
 WORTH_OPTIMIZING = 64  # passes; fewer don't repay the making of a faster copy
 LARGE_IMAGE = 2**16  # values; a quarter as many passes repay it on larger images
@@ -147,8 +148,7 @@ class Attack(ABC):
             InputError: It is no threat, is of a norm that the attack does not have, or lacks a radius that it needs.
         """
         threat, name = require_threat(threat), type(self).__name__
-        if len(threat.members) > 1 and getattr(self, "step_size", None):
-            raise InputError("One step_size can't suit several threats. Leave it out, and each gets its own.")
+        check_step_size(threat, getattr(self, "step_size", None))
         for each in threat.members:
             able = [kind for kind in ATTACKS.values() if isinstance(each, kind.norms)]
             if not isinstance(each, self.norms):

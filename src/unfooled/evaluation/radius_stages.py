@@ -40,17 +40,17 @@ REFINING_QUERIES = 150
 
 def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
     """The stages that each shard goes through. `extra` are the user's own, and are run at fixed radii."""
-    users = [Bisection(each.name, [each], 6, first=1 / 1.02) for each in extra]
+    bisected = [Bisection(each.name, [each], 6, first=1 / 1.02) for each in extra]
     if threat.whole_numbers and not plan.brief:
         one_less = Bisection("one pixel less", [PositionSearch(), PixelExchange()], 6, first=1 / 1.02)
-        users = [*[one_less] * (1 + threat.movable), *users]  # a patch's grid has another offset each time
+        bisected = [*[one_less] * (1 + threat.movable), *bisected]  # a patch's grid has another offset each time
     if plan.model.random:  # one draw can't tell on which side of the boundary a step is
         attacks = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, RefinementOverDraws()]
         bisection = Bisection("bisection", attacks, 9, brief=9 if plan.brief else 6)
-        return [bisection, *users, *[CheckBelowTheRadii(checked_share)] * (not plan.brief)]
+        return [bisection, *bisected, *[CheckBelowTheRadii(checked_share)] * (not plan.brief)]
     if plan.brief:
-        return [ShrinkingAttacks(), *users]
-    attacks = [ShrinkingAttacks(), *[BlackBoxSearch()] * plan.black_box, *users, Tightening(), SquareRefinement()]
+        return [ShrinkingAttacks(), *bisected]
+    attacks = [ShrinkingAttacks(), *[BlackBoxSearch()] * plan.black_box, *bisected, Tightening(), SquareRefinement()]
     return [*attacks, CurveCheck(checked_share), *[LateBlackBoxSearch()] * (not plan.black_box)]
 
 
@@ -77,6 +77,9 @@ class Bisection(Stage):
 
     Until an image has failed, that radius is 0.6 of its example's, or the share `first` in the first of the `rounds`.
     So many rounds as `brief` says get the brief schedule. They all share the `budget`, a share of the queries.
+
+    A `first` above 0.9 asks whether an example that is already small can be beaten. It is not capped at twice the usual
+    radius, and in a threat that counts pixels it holds in every round, so that a small step follows each success.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Saying in words where a model's weights came from, and how its input is prepared."""
+"""Saying in words how a model's input is prepared."""
 
 from torch import nn
 

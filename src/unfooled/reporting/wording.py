@@ -13,8 +13,9 @@ from unfooled.attacks import Result
 from unfooled.data.names import printable
 from unfooled.defenses.search import Trial
 from unfooled.evaluation import Comparison, Report
+from unfooled.evaluation.comparison import SIGNIFICANT
 from unfooled.evaluation.diagnostics.probes import are_probabilities
-from unfooled.evaluation.records import Corruption, Part, Point, QueryPoint
+from unfooled.evaluation.records import Part, Point, QueryPoint
 from unfooled.evaluation.statistics import median_interval
 from unfooled.models.describing import normalisation_of
 from unfooled.threats import Threat, stored_threat
@@ -35,7 +36,7 @@ def span(interval: tuple[float, float]) -> str:
     return f"{percent(interval[0])} to {percent(interval[1])}"
 
 
-def with_span(measured: Point | Corruption) -> str:
+def with_span(measured: Point) -> str:
     """Write an accuracy with its interval."""
     return f"{percent(measured.accuracy)} ({span(measured.interval)})"
 
@@ -265,7 +266,7 @@ def gain(comparison: Comparison, within_limit: bool) -> str:
     (bare, defended), (pair,) = comparison.reports, comparison.differences
     change = f"{pair.gain * 100:+.1f} points of robust accuracy (p = {pair.p_value:.2g}, {pair.images:,} images)"
     change += f", and {(defended.clean_accuracy - bare.clean_accuracy) * 100:+.1f} of clean accuracy."
-    if pair.gain > 0 and pair.p_value < 0.05:
+    if pair.gain > 0 and pair.p_value < SIGNIFICANT:
         text = f"The defence gains {change}" + " The audit doubts that figure." * (not defended.trusted)
     else:
         text = f"No gain{' beyond chance' * (pair.gain > 0)}: {change}"

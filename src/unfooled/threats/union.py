@@ -84,6 +84,12 @@ def _steepest(points: Sequence[Tensor], gradient: Tensor) -> Tensor:
     return best_of(points, lambda each: (each.clamp(0, 1) * gradient).flatten(1).sum(1, dtype=torch.float64))
 
 
+def check_step_size(threat: Threat, step_size: float | None) -> None:
+    """Refuse a step size that was given for a union, whose parts measure steps in different norms."""
+    if len(threat.members) > 1 and step_size:
+        raise InputError("One step_size can't suit several threats. Leave it out, and each gets its own.")
+
+
 def require_threat(threat: object) -> Threat:
     """Check that a value is a threat, or a list of threats.
 

@@ -16,6 +16,7 @@ from unfooled.feedback.layers import FeedbackLayer
 from unfooled.runtime.modes import MODAL, overridden
 from unfooled.threats import Threat, require_threat
 from unfooled.threats.geometry import best_of
+from unfooled.threats.union import check_step_size
 from unfooled.training.objectives import loss_and_scores
 
 Loss = Callable[[Tensor], Tensor]  # from images to the loss of each, which the attack maximises
@@ -65,8 +66,7 @@ class Adversarial(ABC):
         require_size("The radius", threat.eps, zero=True)  # `eps` refuses none, or several
         if any(each.mask is not None and each.mask.ndim == 4 and len(each.mask) > 1 for each in threat.members):
             raise InputError("Training takes one mask for all images, since it shuffles and moves them.")
-        if len(threat.members) > 1 and getattr(self, "step_size", None):
-            raise InputError("One step_size can't suit several threats. Leave it out, and each gets its own.")
+        check_step_size(threat, getattr(self, "step_size", None))
         for name, value in vars(self).items():
             if name in ("steps", "replays"):
                 require_count(name, value)
