@@ -48,3 +48,26 @@ def test_training_reaches_the_accuracy_of_one_process(run, tmp_path, checkpoint,
     assert two == pytest.approx(one, abs=0.015)
     assert output.count("Epoch") == 4
     assert [path.name for path in tmp_path.iterdir()] == ["net"]
+
+
+LISTS_THREADS_AT_EXIT = """
+import atexit, pathlib, torch
+from unfooled.runtime.processes import ProcessGroup
+
+def tell(moment):
+    print(moment, any("gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+
+atexit.register(tell, "at exit")
+group = ProcessGroup(distributed=True)
+torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())
+tell("at work")
+group.gather(0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_thread_of_the_group_outlives_python(tmp_path):
+    (script := tmp_path / "script.py").write_text(LISTS_THREADS_AT_EXIT)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", script]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+    assert (output.count("True"), output.count("False")) == (2, 2), output

@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +26,9 @@ class ProcessGroup:
     def __init__(self, distributed: bool = False) -> None:
         self.rank, self.size = 0, 1
         if distributed and not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            # PyTorch's optimisers import this module, whose default arguments would then hold on to the group. Its
+            # threads would outlive Python, and one that still had a tensor to release would abort the process.
+            import_module("torch.distributed.nn")
             # One process may wait for hours while another attacks a hard shard.
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
             dist.init_process_group(backend, timeout=timedelta(days=7))
