@@ -2,6 +2,8 @@
 
 python benchmarks/feedback.py cost                     the time of a training step, as a ratio
 python benchmarks/feedback.py accuracy --steps 60000   CIFAR-10 with Table 1's network
+python benchmarks/feedback.py search                   plain fa there, with the paper's settings and the best rate and B
+python benchmarks/feedback.py transformer              a small transformer on MNIST
 """
 
 import argparse
@@ -11,7 +13,7 @@ from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
-from common import hardware
+from common import hardware, header, row
 
 import unfooled as uf
 
@@ -61,12 +63,34 @@ def accuracy(args: argparse.Namespace) -> None:
         print(f"| {rule} |", " | ".join(cells), "|", flush=True)
 
 
+def search(args: argparse.Namespace) -> None:
+    """Short runs choose the learning rate and then the scale of B, by validation. The winner trains for `--steps`."""
+    data = uf.data.load("cifar10")
+
+    def validated(rate: float, scale: float, steps: int) -> float:
+        net = network("table1-cifar", "fa")
+        for name, buffer in net.named_buffers():
+            if name.endswith("feedback"):
+                buffer.mul_(scale)
+        best = uf.train(net, data, preset="paper", steps=steps, learning_rate=rate, device=args.device).best
+        test = uf.training.accuracy(net, data.test.to(args.device))
+        row(f"{steps:,}", f"{rate:g}", f"{scale:g}", f"{best.validation_accuracy:.2%}", f"{test:.2%}")
+        return best.validation_accuracy
+
+    header("steps", "learning rate", "scale of B", "validation", "test")
+    found = {(rate, 1.0): validated(rate, 1.0, args.steps // 20) for rate in (3e-5, 1e-4, 3e-4, 1e-3)}
+    rate = max(found, key=found.get)[0]
+    found |= {(rate, scale): validated(rate, scale, args.steps // 20) for scale in (0.1, 10.0)}
+    validated(*max(found, key=found.get), args.steps)
+
+
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    options.add_argument("part", choices=("cost", "accuracy"))
+    parts = {part.__name__: part for part in (cost, accuracy, search)}
+    options.add_argument("part", choices=parts)
     options.add_argument("--device", default="cpu")
     options.add_argument("--steps", type=int, default=60_000)
     options.add_argument("--rules", nargs="+", default=RULES, choices=RULES)
     arguments = options.parse_args()
     print(hardware(arguments.device), end="\n\n")
-    {"cost": cost, "accuracy": accuracy}[arguments.part](arguments)
+    parts[arguments.part](arguments)

@@ -183,6 +183,11 @@ def _from_timm(name: str, weights: PathLike | None, classes: Sequence[str] | Non
         if is_out_of_memory(error):
             raise
         raise InputError(f"timm could not make {name!r}: {error}") from error
+    if getattr(net, "dynamic_img_size", None) is False:  # a transformer can fit its position embedding to any size
+        with model_may_fail():
+            flexible = timm.create_model(name, dynamic_img_size=True)
+            flexible.load_state_dict(net.state_dict(), assign=True)
+            net = flexible
     if classes:
         net.reset_classifier(len(classes))
         net.class_names = tuple(classes)

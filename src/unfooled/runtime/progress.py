@@ -13,8 +13,9 @@ def bar(description: str, total: float | None, shown: bool = True) -> Iterator[C
         return
     from rich.console import Console
     from rich.markup import escape
-    from rich.progress import Progress
+    from rich.progress import MofNCompleteColumn, Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as progress:
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(escape(description), total=total)
         yield lambda **change: progress.update(task, **change)

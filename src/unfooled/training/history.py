@@ -31,6 +31,7 @@ class Epoch:
         robust_accuracy: The accuracy under 20 steps of PGD on up to 1,000 validation images, or None if the objective
             is not adversarial.
         collapse: A warning in words if adversarial training has gone wrong, and otherwise None.
+        total: The number of epochs in the run.
     """
 
     number: int
@@ -39,6 +40,7 @@ class Epoch:
     seconds: float
     robust_accuracy: float | None = None
     collapse: str | None = None
+    total: int | None = None
 
 
 @dataclass
@@ -49,11 +51,14 @@ class History:
         recipe: The settings that were used.
         epochs: The results of each epoch, in order.
         alignments: For a network with a feedback rule, its alignment before training and after each epoch.
+        weight_size: If the network had been trained before, the root mean square of a typical layer's weights, which
+            the default learning rate follows. It is None for a new network.
     """
 
     recipe: Recipe
     epochs: list[Epoch] = field(default_factory=list)
     alignments: list[feedback.Alignment] = field(default_factory=list)
+    weight_size: float | None = None
 
     @property
     def best(self) -> Epoch:

@@ -3,8 +3,9 @@
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ from unfooled.runtime.prediction import predict
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.progress import bar
 from unfooled.runtime.seeding import derive_seed, seeded
+from unfooled.threats import Threat
 from unfooled.training.adversarial import Adversarial
 from unfooled.training.history import CollapseWarning, Epoch, History, accuracy, find_collapse, robust_accuracy
 from unfooled.training.objectives import Objective
+from unfooled.training.pretrained import trained_weight_size
 from unfooled.training.recipes import Recipe, recipe_for
-from unfooled.training.resuming import Progress
+from unfooled.training.resuming import Progress, read_progress
 from unfooled.training.speedups import set_layout
 from unfooled.training.trainer import Trainer
 
@@ -38,7 +41,7 @@ OnEpoch = Callable[[Epoch], None] | None
 def train(
     net: nn.Module,
     data: Data | Any,
-    objective: Objective | None = None,
+    objective: Objective | Threat | Sequence[Threat] | None = None,
     *,
     preset: str | Recipe = "default",
     epochs: int | None = None,
@@ -60,14 +63,16 @@ def train(
 ) -> History:
     """Train a network in place, and leave it in eval mode with the weights of its best epoch.
 
-    Settings that are left as None come from `preset`. Training stores the weights with the channels last, and computes
-    in bfloat16, if a check on 16 images shows that the network's scores and gradients stay the same.
+    Settings that are left as None come from `preset`. By default a network whose weights have been trained before is
+    fine-tuned, with fewer epochs and a lower learning rate. Training stores the weights with the channels last, and
+    computes in bfloat16, if a check on 16 images shows that the network's scores and gradients stay the same.
 
     Args:
         net: Any module from images in [0, 1] to class scores. It gets the data's classes as its `class_names`.
         data: A `uf.data.Data`, or a pair (images, labels), a Dataset or a DataLoader. Of the last three, a tenth is
             held out for validation.
-        objective: The loss to minimise: one from `uf.training`, or any function `(net, images, labels) -> loss`.
+        objective: The loss to minimise: one from `uf.training`, or any function `(net, images, labels) -> loss`. A
+            threat stands for PGD training in it, with as many steps as suit the network.
         preset: The settings to start from: "default", "paper" (those of Moskovitz 2018) or a `uf.training.Recipe`.
         epochs: The length of training, in passes over the training images.
         steps: The length of training in batches, in place of `epochs`.
@@ -115,29 +120,41 @@ def train(
         given: dict[str, Any] = {"objective": objective, "epochs": epochs, "steps": steps, "batch_size": batch_size}
         given |= {"learning_rate": learning_rate, "weight_decay": weight_decay, "average": average, "ramp": ramp}
         given |= {"augmentation": None if augment else Augmentation(), "smoothed": smoothed}
-        recipe = recipe_for(net, data, preset, given)
+        # A run that is resumed goes by the weights that it began with, though `net` may have learned since.
+        stored = None if out is None else group.on_main(partial(read_progress, out))
+        weight_size = stored.get("weight size") if stored else group.broadcast(trained_weight_size(net))
+        recipe = recipe_for(net, data, preset, given, weight_size)
         split, validation = data.train.to(device), data.validation.to(device)
         require_classes(split.labels, predict(net, split[:1].images).shape[1])
         net.class_names = data.classes  # type: ignore[assignment]
         if not hasattr(net, "shape"):
             net.shape = data.shape  # type: ignore[assignment]
         trainer = Trainer(net, split, recipe, mixed_precision, group)
+        history, best = History(trainer.recipe, weight_size=weight_size), dict[str, Tensor]()
+        file = None if out is None else Progress(out, trainer, history, best, validation, seed)
+        if file and stored:
+            file.resume(stored)
+        else:
+            _record_alignment(net, validation, history)
+            if file:  # a checkpoint without this file beside it would look like that of a finished run
+                file.save()
+        del stored
         update = stack.enter_context(bar("Training", trainer.steps, progress and group.is_main))
-        history = _run(trainer, validation, out, seed, update, on_epoch)
+        _run(trainer, validation, history, best, file, update, on_epoch)
     net.eval()
     return history
 
 
 def _run(
-    trainer: Trainer, validation: Split, out: PathLike | None, seed: int, update: Callable[..., None], on_epoch: OnEpoch
-) -> History:
-    net, group, history, best = trainer.net, trainer.group, History(trainer.recipe), dict[str, Tensor]()
-    stored = None if out is None else Progress(out, trainer, history, best, validation, seed)
-    if not (stored and stored.resume()):
-        _record_alignment(net, validation, history)
-        if stored:  # a checkpoint without this file beside it would look like that of a finished run
-            stored.save()
-    began = time.perf_counter()
+    trainer: Trainer,
+    validation: Split,
+    history: History,
+    best: dict[str, Tensor],
+    stored: Progress | None,
+    update: Callable[..., None],
+    on_epoch: OnEpoch,
+) -> None:
+    net, group, began = trainer.net, trainer.group, time.perf_counter()
     while trainer.step < trainer.steps:
         trainer.advance()
         update(completed=trainer.step)
@@ -151,11 +168,11 @@ def _run(
                 stored.remove()
             raise InputError(f"The loss became {loss} in epoch {len(history.epochs) + 1}. Lower the learning rate.")
         with trainer.averaged():
-            history.epochs.append(epoch := group.broadcast(_validate(net, validation, history, loss, began)))
+            history.epochs.append(epoch := group.broadcast(_validate(trainer, validation, history, loss, began)))
             if history.best is epoch:
                 best.update({name: tensor.clone() for name, tensor in net.state_dict().items()})
-                if out is not None and group.is_main:
-                    save(net, out)
+                if stored and group.is_main:
+                    save(net, stored.out)
         if stored:
             stored.save()
         if on_epoch and group.is_main:
@@ -167,7 +184,6 @@ def _run(
     if stored:
         group.on_main(lambda: save(net, stored.out))
         stored.remove()
-    return history
 
 
 def _record_alignment(net: nn.Module, validation: Split, history: History) -> None:
@@ -176,10 +192,11 @@ def _record_alignment(net: nn.Module, validation: Split, history: History) -> No
         history.alignments.append(feedback.alignment(net, batch.images, batch.labels))
 
 
-def _validate(net: nn.Module, validation: Split, history: History, loss: float, began: float) -> Epoch:
+def _validate(trainer: Trainer, validation: Split, history: History, loss: float, began: float) -> Epoch:
+    net, total = trainer.net, -(-trainer.steps // trainer.batches)
     _record_alignment(net, validation, history)
     clean, robust, collapse = accuracy(net, validation), None, None
     if isinstance(objective := history.recipe.objective, Adversarial):
         robust = robust_accuracy(net, validation, objective.threat)
         collapse = find_collapse(history.epochs, clean, robust, validation)
-    return Epoch(len(history.epochs) + 1, loss, clean, time.perf_counter() - began, robust, collapse)
+    return Epoch(len(history.epochs) + 1, loss, clean, time.perf_counter() - began, robust, collapse, total)

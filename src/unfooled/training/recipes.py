@@ -1,6 +1,9 @@
-"""Training settings, and their defaults for each data set and model."""
+"""Training settings, and their defaults for each kind of network and data."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from torch import nn
@@ -9,10 +12,15 @@ from unfooled import feedback
 from unfooled.data import Augmentation, Data
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.models import RecurrentAttention, ResNet18, Table1CIFAR, Table1MNIST
-from unfooled.training.adversarial import Adversarial, FreeTraining
+from unfooled.threats import Threat, require_threat
+from unfooled.training.adversarial import Adversarial, FreeTraining, PGDTraining
 from unfooled.training.objectives import CrossEntropy, Objective, Reinforce
+from unfooled.training.pretrained import trained_weight_size
 
-EPOCHS = {"mnist": 6, "mnist-5k": 12, "fashion-mnist": 15, "cifar10": 30}
+SIMPLE_IMAGE = 32 * 32  # the most values in an image that is quickly learned, such as a digit
+LARGE_NETWORK = 1_000_000  # weights
+FINE_TUNING_EPOCHS = 10
+STEP, STEP_WITH_BATCH_NORM = 0.006, 0.008  # a trained network's learning rate, as a share of the size of its weights
 
 
 @dataclass(frozen=True)
@@ -65,27 +73,44 @@ class Recipe:
 def default_recipe(net: nn.Module, data: Data) -> Recipe:
     """Choose the default settings for ordinary training.
 
-    For an adversarial objective, `uf.train` also averages the weights, ramps up the radius, and makes at least 12
-    passes over the images, counting each replay of free training as one.
+    For an adversarial objective, `uf.train` also averages the weights and ramps up the radius, and it counts each
+    replay of free training as an epoch.
 
     Args:
-        net: The network. Its architecture and its feedback rule affect the settings.
-        data: The data. Its name, its size and its augmentation affect them too.
+        net: The network. Its architecture, its feedback rule, and whether its weights have been trained affect the
+            settings.
+        data: The data. The number and the shape of its images, and its augmentation, affect them too.
 
     Returns:
         The settings.
     """
-    epochs, batch_size = EPOCHS.get(data.name, Recipe.epochs), 128 if len(data.train) > 10_000 else 64
-    recipe = Recipe(epochs, batch_size, augmentation=data.augmentation)
+    return _default_recipe(net, data, trained_weight_size(net))
+
+
+def _default_recipe(net: nn.Module, data: Data, weight_size: float | None) -> Recipe:
+    simple = math.prod(data.shape) <= SIMPLE_IMAGE
+    recipe = Recipe(12 if simple else 30, 128 if len(data.train) > 10_000 else 64, augmentation=data.augmentation)
     if isinstance(net, RecurrentAttention):
-        recipe = replace(recipe, batch_size=2 * batch_size, learning_rate=3e-3, weight_decay=0.05)
-        if data.name in ("mnist", "mnist-5k"):  # without convolutions, it must learn invariance from the data
-            distorted = Augmentation(shift=2, turn=12, stretch=0.12)
-            return replace(recipe, epochs=60, augmentation=distorted, objective=Reinforce(label_smoothing=0.1))
-        return replace(recipe, epochs=30, objective=Reinforce())
-    if feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
-        return replace(recipe, epochs=3 * epochs, learning_rate=5e-4, weight_decay=0.1)
-    return replace(recipe, weight_decay=0.1) if isinstance(net, ResNet18) else recipe
+        # Without convolutions it must learn invariance from the data, where the data may be moved at all.
+        moves = replace(data.augmentation, turn=12, stretch=0.12) if data.augmentation.shift else data.augmentation
+        recipe = Recipe(60, 2 * recipe.batch_size, 3e-3, 0.05, augmentation=moves, objective=Reinforce(0.1, 0.1))
+    elif feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
+        recipe = replace(recipe, epochs=3 * recipe.epochs, learning_rate=5e-4, weight_decay=0.1)
+    elif isinstance(net, ResNet18):
+        recipe = replace(recipe, weight_decay=0.1)
+    if weight_size is None:
+        return recipe
+    # Adam moves each weight by about the learning rate, so the weights' own size says how much that destroys.
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in net.modules())
+    rate = float(f"{weight_size * (STEP_WITH_BATCH_NORM if has_batch_norm else STEP):.2g}")
+    return replace(recipe, epochs=FINE_TUNING_EPOCHS, learning_rate=min(rate, recipe.learning_rate))
+
+
+def _default_attack(net: nn.Module, threat: Threat, weight_size: float | None) -> PGDTraining:
+    """A large trained network gets a step for each whole radius of the attack's path: 2 in L∞ and L2, else 10."""
+    if weight_size is None or sum(weight.numel() for weight in net.parameters()) < LARGE_NETWORK:
+        return PGDTraining(threat)
+    return PGDTraining(threat, int(max(each.path_length for each in threat.members)))
 
 
 def paper_recipe(net: nn.Module, data: Data) -> Recipe:
@@ -111,16 +136,21 @@ def paper_recipe(net: nn.Module, data: Data) -> Recipe:
     raise InputError("The paper has settings only for attention, table1-mnist and table1-cifar.")
 
 
-def recipe_for(net: nn.Module, data: Data, preset: str | Recipe, given: dict[str, Any]) -> Recipe:
-    """The preset's recipe, with the settings that are `given` and not None."""
+def recipe_for(
+    net: nn.Module, data: Data, preset: str | Recipe, given: dict[str, Any], weight_size: float | None
+) -> Recipe:
+    """The preset's recipe, with the settings that are `given` and not None. `weight_size` is None for a new network."""
     given = {name: value for name, value in given.items() if value is not None}
     if "epochs" in given and "steps" in given:
         raise InputError("Give the length of training in epochs or in steps, not both.")
-    presets = {"default": default_recipe, "paper": paper_recipe}
+    if isinstance(given.get("objective"), Threat | list | tuple):
+        given["objective"] = _default_attack(net, require_threat(given["objective"]), weight_size)
+    presets: dict[str, Callable[[nn.Module, Data], Recipe]]
+    presets = {"default": partial(_default_recipe, weight_size=weight_size), "paper": paper_recipe}
     recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, presets)(net, data)
     if preset == "default" and isinstance(objective := given.get("objective"), Adversarial):
         replays = objective.replays if isinstance(objective, FreeTraining) else 1
-        recipe = replace(recipe, epochs=-(-max(recipe.epochs, 12) // replays), average=True, ramp=0.3)
+        recipe = replace(recipe, epochs=-(-recipe.epochs // replays), average=True, ramp=0.3)
     recipe = replace(replace(recipe, steps=None) if "epochs" in given else recipe, **given)
     if given.get("ramp") and not isinstance(recipe.objective, Adversarial):
         raise InputError("ramp is for the radius of an adversarial objective, and this run has none.")

@@ -40,6 +40,20 @@ def _intact(path: Path) -> bool:
         return False
 
 
+def read_progress(out: PathLike) -> dict[str, Any] | None:
+    """What an unfinished run has stored beside `out`, if there is one."""
+    sweep(Path(out))
+    sweep(path := progress_file(out))
+    if not path.exists():
+        return None
+    if not _intact(path):
+        raise InputError(f"{path} is damaged: it fails its checksum. Remove it, or pass --overwrite, to start afresh.")
+    stored = read_pickled(path)
+    if not (isinstance(stored, dict) and stored.get("format_version") == 1 and "trainer" in stored):
+        raise InputError(f"{path} was not written by this version of unfooled. Move it, or choose another out.")
+    return stored
+
+
 class Progress:
     """Stores `trainer`, `history` and the `best` weights so far in the file that belongs to `out`."""
 
@@ -64,37 +78,18 @@ class Progress:
             "number of processes": str(self.group.size),
         }
 
-    def resume(self) -> bool:
-        """Restore the run from the file, and return whether there was one."""
-        if (stored := self.group.on_main(self._read)) is None:
-            return False
-        self.trainer.restore(stored["trainer"])
-        self.trainer.bfloat16 = stored["settings"]["precision"] == "True"
-        self.history.epochs[:] = [Epoch(**epoch) for epoch in stored["epochs"]]
-        self.history.alignments[:] = [feedback.Alignment(**each) for each in stored["alignments"]]
-        self.best.update(stored["best"])
-        return True
-
-    def _read(self) -> dict[str, Any] | None:
-        sweep(self.out)
-        sweep(self.path)
-        if not self.path.exists():
-            return None
-        if not _intact(self.path):
-            raise InputError(
-                f"{self.path} is damaged: it fails its checksum. Remove it, or pass --overwrite, to start afresh."
-            )
-        stored = read_pickled(self.path)
-        if not (isinstance(stored, dict) and stored.get("format_version") == 1 and "trainer" in stored):
-            raise InputError(
-                f"{self.path} was not written by this version of unfooled. Move it, or choose another out."
-            )
+    def resume(self, stored: dict[str, Any]) -> None:
+        """Restore the run from what `read_progress` has read."""
         if other := [name for name, value in self.settings.items() if stored["settings"].get(name) != value]:
             raise InputError(
                 f"{self.path} holds an unfinished run with another {' and '.join(other)}. "
                 "Run that again to finish it, or remove the file to start afresh."
             )
-        return stored
+        self.trainer.restore(stored["trainer"])
+        self.trainer.bfloat16 = stored["settings"]["precision"] == "True"
+        self.history.epochs[:] = [Epoch(**epoch) for epoch in stored["epochs"]]
+        self.history.alignments[:] = [feedback.Alignment(**each) for each in stored["alignments"]]
+        self.best.update(stored["best"])
 
     def save(self) -> None:
         stored = {
@@ -104,6 +99,7 @@ class Progress:
             "epochs": [asdict(epoch) for epoch in self.history.epochs],
             "alignments": [asdict(each) for each in self.history.alignments],
             "best": self.best,
+            "weight size": self.history.weight_size,
         }
         if self.group.is_main:
             with serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]

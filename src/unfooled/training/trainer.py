@@ -24,7 +24,7 @@ from unfooled.runtime.storage import as_floats
 from unfooled.threats.geometry import where_images
 from unfooled.training.adversarial import Adversarial, FreeTraining
 from unfooled.training.recipes import Recipe
-from unfooled.training.speedups import CHECKED_IMAGES, choose_speedups, has_bfloat16, set_layout
+from unfooled.training.speedups import CHECKED_IMAGES, choose_speedups, computing, has_bfloat16, set_layout
 
 
 class Trainer:
@@ -52,7 +52,8 @@ class Trainer:
         if group.size > 1:  # all processes start from the main one's weights
             net.load_state_dict(group.broadcast({name: tensor.cpu() for name, tensor in net.state_dict().items()}))
         self.chooses_precision, some = bfloat16 is None and has_bfloat16(self.device), split.spread(CHECKED_IMAGES)
-        chosen = choose_speedups(net, some.images.to(self.precision), some.labels, try_bfloat16=self.chooses_precision)
+        self.sample = some.images.to(self.precision)
+        chosen = choose_speedups(net, self.sample, some.labels, try_bfloat16=self.chooses_precision)
         channels_last, self.bfloat16 = group.broadcast((chosen[0], bfloat16 or chosen[1]))
         set_layout(net, channels_last=channels_last)
         norms = [module for module in net.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
@@ -129,7 +130,7 @@ class Trainer:
         return self._backward(*arguments)
 
     def _backward(self, loss_of: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, list[Tensor | None]]:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with computing(self.sample, bfloat16=self.bfloat16):
             loss = loss_of(*arguments)
         self.optimizer.zero_grad()
         loss.backward()
