@@ -11,7 +11,7 @@ from literal_vote import answer, literal_vote, smoothed
 from torch import nn
 
 import unfooled as uf
-from unfooled.defenses import KernelVote, counting, kernels, median, vote
+from unfooled.defenses import KernelVote, counting, kernels, matching, median, samples, vote
 from unfooled.runtime.view import View
 
 
@@ -247,5 +247,51 @@ def test_an_optimised_copy_is_not_used_if_it_changes_the_matrices_of_any_image(i
 
     model = build()
     draws = model.draw(images)
-    monkeypatch.setattr(kernels, "optimized", spoiled)
+    monkeypatch.setattr(matching, "optimized", spoiled)
     assert (model.with_settings().copies(images, draws) - model.copies(images, draws)).abs().mean() < 1e-3
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize(("channels", "places"), [(3, 8), (5, 5), (40, 4), (7, 1)])
+def test_kernel_distances_and_their_gradient_are_those_of_the_whole_matrices(channels, places, d, monkeypatch):
+    monkeypatch.setattr(kernels, "BLOCK_VALUES", 250)
+    maps, other = torch.randn(2, 2, channels, places, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    leaf, scale = maps.clone().requires_grad_(), torch.tensor([0.5, 2]).view(2, 1, 1)
+    expected = ((leaf @ leaf.mT + 0.3) ** d - (other @ other.mT + 0.3) ** d).square().sum((1, 2))
+    target = kernels.summary_of(other)
+    assert target[0].numel() == channels * min(channels, places)
+    torch.testing.assert_close(kernels.largest_entry(target), (other @ other.mT).abs().amax((1, 2)))
+    torch.testing.assert_close(kernels.distance(kernels.summary_of(maps), target, 0.3, d), expected.detach())
+    gradient = kernels.distance_gradient(maps, target, scale, 0.3, d) * 4 * d / scale ** (2 * d - 1)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), leaf)[0])
+
+
+@pytest.mark.parametrize("candidates", [4, 100])
+def test_with_every_class_as_a_candidate_it_is_the_papers_vote(images, candidates):
+    scores = [uf.predict(model, images, seed=3) for model in (build(), build(candidates=candidates))]
+    assert torch.equal(*scores)
+
+
+def test_copies_go_to_the_likeliest_classes_that_have_samples(images, tmp_path):
+    net, x = small_cnn().double(), labelled(small_cnn(), 400)[0].double()
+    y = uf.predict(net, median(x)).argmax(1)
+    with pytest.raises(uf.InputError, match=r"class 1, but there are none.*candidates"):
+        KernelVote(net, x[y != 1], y[y != 1])
+    model = KernelVote(net, x[y != 1], y[y != 1], ["0", "3"], candidates=2, c1=8, c2=0.1, steps=3)
+    draws = model.draw(x := images.double())
+    likeliest = net(x).index_fill(1, torch.tensor([1], device=DEVICE), -torch.inf).topk(2).indices.sort().values
+    assert torch.equal(model.sample_labels[draws.samples], likeliest)
+    answers, copies = literal_vote(model, x, draws)
+    torch.testing.assert_close(model.copies(x, draws), copies, atol=1e-6, rtol=0)
+    assert torch.equal(model(x, draws).argmax(1).cpu(), answers)
+    assert torch.equal(model.explain(x[0]).sample_classes, likeliest[0])
+    assert (model.quorum, model.with_settings(candidates=3).quorum) == (2, 3)
+    uf.save(model, tmp_path / "vote")
+    loaded = uf.load(tmp_path / "vote", model=small_cnn().double())
+    assert torch.equal(uf.predict(loaded, x, seed=0), uf.predict(model, x, seed=0))
+
+
+def test_the_samples_of_many_classes_keep_to_their_memory(monkeypatch):
+    assert len(build(samples=None).samples) == 4 * 16
+    monkeypatch.setattr(samples, "SAMPLE_BYTES", 9 * build().samples[0].nbytes)
+    assert build(samples=None).sample_labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]

@@ -45,6 +45,7 @@ def defend(
     from unfooled.evaluation.schedule import EFFORTS
     from unfooled.evaluation.setup_faults import setup_faults
     from unfooled.reporting import comparisons, wording
+    from unfooled.runtime.progress import bar
 
     options.require_free(out, overwrite)
     choose("effort", effort, EFFORTS)
@@ -61,7 +62,9 @@ def defend(
     count = min(validation, len(data.validation))
     print(f"Choosing settings on {count} validation images, at {threat}, for at most {loss:.1%} of clean accuracy")
     search = partial(uf.defend, clean_loss=loss, images=count, fixed=settings, seed=seed)
-    choice = search(net, data, threat, defense, on_trial=lambda trial: print(wording.trial(trial), flush=True))
+    with bar("Trying settings", None) as update:
+        choice = search(net, data, threat, defense, on_trial=lambda _: update(advance=1))
+    options.show(uf.reporting.table(wording.trial_rows(choice), wording.TRIAL_COLUMNS))
     uf.save(choice.model, out)
     print(f"Saved {out} with {wording.settings(choice.chosen.settings)}", flush=True)
     test = data.test[:limit] if source.is_named else data.test.spread(limit)

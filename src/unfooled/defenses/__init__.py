@@ -1,7 +1,7 @@
 """Defences. Each is a plain module around a network, with `attack_views()` that say how to attack it."""
 
 from unfooled.defenses.baselines import JPEG, BitDepth, MedianFilter, RandomResize, median
-from unfooled.defenses.kernels import stages
+from unfooled.defenses.layers import stages
 from unfooled.defenses.vote import Draws, Explanation, KernelVote
 
 DEFENSES = {kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)}

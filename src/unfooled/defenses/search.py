@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unfooled.attacks import BIM, EOT, Function
-from unfooled.data import Data
+from unfooled.data import Data, Split
 from unfooled.defenses import DEFENSES, KernelVote, MedianFilter, counting
 from unfooled.errors import InputError, choose, require_count, require_size
 from unfooled.models import Wrapper
@@ -20,6 +20,7 @@ from unfooled.runtime.seeding import derive_seed, seeded_torch
 from unfooled.threats import Threat, require_threat
 
 FINALISTS = 2
+MOST_CLASSES, CANDIDATES = 20, 10  # with more classes than the first, a vote has as many copies as the second
 CHOICES: dict[str, tuple[str, Sequence[Any]]] = {
     "median": ("size", (2, 3, 5)),
     "jpeg": ("quality", (90, 75, 50, 25)),
@@ -114,11 +115,18 @@ def defend(
         search = _Search(net, x, validation.labels.to(x.device), threat, clean_loss, seed, on_trial)
         with seeded_torch(derive_seed("defend", seed), x.device):
             if kind is KernelVote:
-                vote = KernelVote(net, data.train.pixels, data.train.labels, seed=seed)
-                model, chosen = search.votes(vote, fixed or {})
+                model, chosen = search.votes(_first_vote(net, data.train, fixed or {}, seed), fixed or {})
             else:
                 model, chosen = search.filters(kind, fixed or {})
     return Choice(model, chosen, search.bare, search.trials, chosen.clean >= search.least_clean)
+
+
+def _first_vote(net: nn.Module, train: Split, fixed: Mapping[str, Any], seed: int) -> KernelVote:
+    """The paper's vote or, if the network has many classes or some without images, one among the likeliest."""
+    classes = predict(net, train.pixels[:1], seed=0).shape[1]
+    every_class = len(train.labels.unique()) == classes <= MOST_CLASSES
+    candidates = fixed.get("candidates", None if every_class else CANDIDATES)
+    return KernelVote(net, train.pixels, train.labels, candidates=candidates, seed=seed)
 
 
 def accuracy(correct: Tensor) -> float:
@@ -193,7 +201,7 @@ class _Search:
         """
         joint = self._attack(self.net, _Joint(self.net))
         vote = vote.with_settings(**fixed)
-        quorums = [fixed["quorum"]] if "quorum" in fixed else range(vote.classes, 0, -max(1, vote.classes // 10))
+        quorums = [fixed["quorum"]] if "quorum" in fixed else range(vote.voters, 0, -max(1, vote.voters // 10))
         results = [best := self._screen(vote, joint, quorums)]
         for change in _changes(vote):
             if not change.keys() & fixed.keys():

@@ -1,5 +1,6 @@
 """The kernel vote of Dean and Sarkar 2022: transformed copies of an image may overrule the network's answer."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -14,7 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from unfooled.data.splits import spaced
 from unfooled.defenses import counting
 from unfooled.defenses.baselines import median
-from unfooled.defenses.kernels import Matcher, Matrices, Transformation, choose_samples, layer_names, stages
+from unfooled.defenses.layers import layer_names, stages
+from unfooled.defenses.matching import Matcher, Matrices, Transformation
+from unfooled.defenses.samples import choose_samples
 from unfooled.errors import InputError, require_count
 from unfooled.models import Wrapper
 from unfooled.runtime.devices import place
@@ -33,8 +36,8 @@ class Draws:
     """All the random choices in a kernel vote on a batch of images. `KernelVote.draw` makes them.
 
     Attributes:
-        samples: For each image and class, the index of the sample that the copy is moved toward.
-        noise: For each image and class, an image of noise in [-1, 1]. The copy starts with `c2` times this added.
+        samples: For each image and copy, the index of the sample that the copy is moved toward.
+        noise: For each image and copy, an image of noise in [-1, 1]. The copy starts with `c2` times this added.
     """
 
     samples: Tensor
@@ -48,13 +51,14 @@ class Explanation:
     Attributes:
         image: The image.
         smoothed: The image after the median filter.
-        samples: For each class, the training image that its copy was moved toward.
-        copies: For each class, the transformed copy.
+        samples: For each copy, the training image that it was moved toward.
+        copies: The transformed copies.
         ballots: The network's label for each copy.
         bare_answer: The network's label for the image, without the defence.
         answer: The label that the vote gives.
         quorum: How many copies had to agree to overrule the network.
         class_names: The network's class names, or None if it has none.
+        sample_classes: The class of each sample.
     """
 
     image: Tensor
@@ -66,6 +70,7 @@ class Explanation:
     answer: int
     quorum: int
     class_names: Sequence[str] | None
+    sample_classes: Tensor
 
 
 @contextmanager
@@ -78,9 +83,10 @@ def _isolated(device: torch.device) -> Iterator[None]:
 class KernelVote(Wrapper):
     """The defence of Dean and Sarkar 2022, in which transformed copies of an image may overrule the network.
 
-    The image is smoothed by a median filter, and copied once for each class. RMSprop moves each copy so that its kernel
-    matrices approach those of a sample, which is a stored training image of that class. If V holds a layer's output
-    with a row for each channel, the kernel matrix is (V Vᵀ + `e`) ** `d`, element by element.
+    The image is smoothed by a median filter, and copied once for each class, or for each of the `candidates`. RMSprop
+    moves each copy so that its kernel matrices approach those of a sample, which is a stored training image of that
+    class. If V holds a layer's output with a row for each channel, the kernel matrix is (V Vᵀ + `e`) ** `d`, element by
+    element.
 
     A call returns the network's own logits. If at least `quorum` copies agree on a label other than the network's, that
     label's logit is raised above the rest. Each call draws new samples and starting points.
@@ -90,7 +96,9 @@ class KernelVote(Wrapper):
         images: Training images to take the samples from: a tensor, an array, a Dataset or a DataLoader.
         labels: Their classes, unless `images` brings its own.
         layers: The names of the layers whose kernel matrices are compared. By default they are `stages(net, images)`.
-        quorum: How many copies must agree. By default it is nine tenths of the classes, rounded up.
+        quorum: How many copies must agree. By default it is nine tenths of the copies, rounded up.
+        candidates: How many copies an image gets. They go to the classes that the network finds likeliest, among those
+            that have samples. By default every class gets one, as in the paper, and must have a sample.
         e: The offset in the kernel.
         d: The degree of the kernel, from 1 to 8.
         c1: The furthest that a copy may move from the smoothed image, in the L1 norm.
@@ -100,11 +108,12 @@ class KernelVote(Wrapper):
         rho: The paper's ρ.
         rho_is: Whether RMSprop uses `rho` as its "decay", or as its "momentum" with a decay of 0.99.
         samples: The most samples to keep for each class. The network must classify them correctly once they are
-            smoothed.
+            smoothed. By default it is 16, or as many as fit in 512 MB, and at least one.
         seed: Fixes which samples are kept.
 
     Raises:
-        InputError: A setting is out of range, a layer is unknown or gives no feature maps, or some class has no sample.
+        InputError: A setting is out of range, a layer is unknown or gives no feature maps, or a class has no sample
+            though there are no `candidates`.
     """
 
     name = "kernel-vote"
@@ -120,6 +129,7 @@ class KernelVote(Wrapper):
         layers: str | Sequence[str | int] | None = None,
         quorum: int | None = None,
         *,
+        candidates: int | None = None,
         e: float = 0.0,
         d: int = 1,
         c1: float = 30.0,
@@ -128,48 +138,63 @@ class KernelVote(Wrapper):
         learning_rate: float = 0.07,
         rho: float = 0.1,
         rho_is: str = "decay",
-        samples: int = 16,
+        samples: int | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(net)
-        require_count("samples", samples)
+        if samples is not None:
+            require_count("samples", samples)
         with torch.inference_mode(False):
-            kept, kept_labels = choose_samples(net, images, labels, samples, seed)
+            kept, kept_labels = choose_samples(net, images, labels, samples, seed, every_class=candidates is None)
             names = layer_names(stages(net, kept) if layers is None else layers)
         transformation = Transformation(names, e, d, c1, c2, steps, learning_rate, rho, rho_is)
-        self._set_up(kept, kept_labels, transformation, quorum)
+        self._set_up(kept, kept_labels, transformation, quorum, candidates)
 
-    def _set_up(self, samples: Tensor, labels: Tensor, transformation: Transformation, quorum: int | None) -> None:
+    def _set_up(
+        self,
+        samples: Tensor,
+        labels: Tensor,
+        transformation: Transformation,
+        quorum: int | None,
+        candidates: int | None,
+    ) -> None:
         self.register_buffer("samples", samples)
         self.register_buffer("sample_labels", labels)
-        self.transformation, self.classes = transformation, int(labels[-1]) + 1
-        self.quorum = -(-9 * self.classes // 10) if quorum is None else quorum
-        require_count("quorum", self.quorum, most=self.classes)
+        if candidates is not None:
+            require_count("candidates", candidates)
+        self.transformation, self.candidates = transformation, candidates
+        self.classes = len(labels.unique_consecutive())  # those that have samples
+        self.voters = min(candidates or self.classes, self.classes)  # the copies of an image
+        self.quorum = -(-9 * self.voters // 10) if quorum is None else quorum
+        require_count("quorum", self.quorum, most=self.voters)
         self._prepared_for: object = None
         with _isolated(samples.device):
             self._prepare()
 
     @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self.transformation) | {"quorum": self.quorum}
+        candidates = {} if self.candidates is None else {"candidates": self.candidates}
+        return asdict(self.transformation) | {"quorum": self.quorum} | candidates
 
     @classmethod
     def restore(cls, net: nn.Module, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
         samples, labels = as_images(tensors["samples"]), tensors["sample_labels"]
         found = labels.unique_consecutive().tolist()
-        if len(labels) != len(samples) or found != list(range(len(found))):
+        expected = sorted({n for n in found if n >= 0}) if settings.get("candidates") else list(range(len(found)))
+        if len(labels) != len(samples) or found != expected:
             raise InputError("The vote's samples are not sorted by class, or some class has none.")
         vote, chosen = cls.__new__(cls), {**settings, "layers": layer_names(settings["layers"])}
         Wrapper.__init__(vote, net)
-        quorum, samples = chosen.pop("quorum"), place(samples, net)
-        vote._set_up(samples, labels.to(samples.device), Transformation(**chosen), quorum)
+        quorum, candidates, samples = chosen.pop("quorum"), chosen.pop("candidates", None), place(samples, net)
+        vote._set_up(samples, labels.to(samples.device), Transformation(**chosen), quorum, candidates)
         return vote
 
     def with_settings(self, **changes: Any) -> Self:
         """Make another vote with the same network and samples.
 
         Args:
-            **changes: New values for any of the keys of `settings`, such as `quorum=3`.
+            **changes: New values for any of the keys of `settings`, such as `quorum=3`. A new number of
+                `candidates` brings its default quorum.
 
         Returns:
             The new vote.
@@ -177,13 +202,17 @@ class KernelVote(Wrapper):
         Raises:
             InputError: A setting is unknown or out of range.
         """
-        if unknown := changes.keys() - self.settings.keys():
-            raise InputError(f"The vote has no setting {min(unknown)!r}. It has: {', '.join(self.settings)}.")
-        return self.restore(self.net, self.settings | changes, dict(self.named_buffers(recurse=False)))
+        settings = self.settings | {"candidates": self.candidates}
+        if unknown := changes.keys() - settings.keys():
+            raise InputError(f"The vote has no setting {min(unknown)!r}. It has: {', '.join(settings)}.")
+        if changes.get("candidates", self.candidates) != self.candidates:
+            settings["quorum"] = None
+        return self.restore(self.net, settings | changes, dict(self.named_buffers(recurse=False)))
 
     def _prepare(self) -> None:
         """Make the optimised copy of the network and the samples' matrices, unless they are of the current weights."""
-        tensors = [t.detach() for t in chain(self.parameters(), self.buffers()) if t.is_floating_point()]
+        tensors = [t.detach() for t in chain(self.net.parameters(), self.net.buffers()) if t.is_floating_point()]
+        tensors.append(self.samples[:, :, self.samples.shape[2] // 2])  # one row of each, since there may be many
         state = self.samples.device, self.samples.dtype, torch.stack([t.sum().double() for t in tensors]).tolist()
         if state != self._prepared_for:
             samples = place(self.samples, self.net)
@@ -206,10 +235,19 @@ class KernelVote(Wrapper):
         Returns:
             The choices. Passing them to `vote(x, draws)`, `copies` or `ballots` makes that call repeatable.
         """
-        counts = self.sample_labels.bincount()
-        within = torch.randint(2**31, (len(x), self.classes), device=x.device) % counts
-        noise = uniform_noise(place(x[:, None], self.net).expand(-1, self.classes, -1, -1, -1))
-        return Draws(counts.cumsum(0) - counts + within, noise)
+        with _isolated(x.device):
+            ((_, draws),) = self._parts(x, size=len(x))
+        return draws
+
+    def _draw(self, smooth: Tensor, logits: Tensor | None) -> Draws:
+        """The copies are in the order of their classes. `logits` choose those, unless all have a copy."""
+        classes, counts = self.sample_labels.unique_consecutive(return_counts=True)
+        chosen = torch.arange(self.voters, device=smooth.device).expand(len(smooth), -1)
+        if logits is not None:
+            chosen = logits[:, classes].nan_to_num(-math.inf).topk(self.voters).indices.sort().values
+        within = torch.randint(2**31, chosen.shape, device=smooth.device) % counts[chosen]
+        noise = uniform_noise(smooth[:, None].expand(-1, self.voters, -1, -1, -1))
+        return Draws((counts.cumsum(0) - counts)[chosen] + within, noise)
 
     def _smoothed(self, x: Tensor) -> Tensor:
         if x.shape[1:] != self.samples.shape[1:]:
@@ -219,15 +257,17 @@ class KernelVote(Wrapper):
             )
         return median(place(x.detach().clone(), self.net).clamp_(0, 1))
 
-    def _parts(self, x: Tensor, draws: Draws | None = None) -> Iterator[tuple[Tensor, Draws]]:
-        """The smoothed images with their draws, a bounded number at a time."""
+    def _parts(self, x: Tensor, draws: Draws | None = None, size: int = 0) -> Iterator[tuple[Tensor, Draws]]:
+        """The smoothed images with their draws, `size` at a time or else a bounded number."""
         smooth = self._smoothed(x)
         self._prepare()
         if draws is not None:
             yield smooth, draws
             return
-        for part in smooth.split(max(1, NOISE_VALUES // (self.classes * self.samples[0].numel()))):
-            yield part, self.draw(part)
+        size = size or max(1, NOISE_VALUES // (self.voters * self.samples[0].numel()))
+        for part, images in zip(smooth.split(size), x.split(size), strict=True):
+            logits = self._matcher.view.scores(place(images, self.net)) if self.voters < self.classes else None
+            yield part, self._draw(part, logits)
 
     def _copies(self, smooth: Tensor, draws: Draws, wanted: Tensor | None = None) -> Tensor:
         """The transformed copies at the places where `wanted`, which has a row for each image, is true; or all."""
@@ -240,7 +280,7 @@ class KernelVote(Wrapper):
 
     def _answers(self, smooth: Tensor, draws: Draws, logits: Tensor) -> Tensor:
         """Make each image's copies in turn, and only until the rest can't change its vote."""
-        ballots, numbers = torch.full_like(draws.samples, -1), torch.arange(self.classes, device=smooth.device)
+        ballots, numbers = torch.full_like(draws.samples, -1), torch.arange(self.voters, device=smooth.device)
         while (needed := counting.still_needed(logits, ballots, self.quorum)).any():
             wanted = (ballots < 0) & (numbers < ((ballots >= 0).sum(1) + needed)[:, None])
             undecided = (ballots < 0) & (needed > 0)[:, None]
@@ -269,7 +309,7 @@ class KernelVote(Wrapper):
             draws: The random choices to use, from `draw`. By default new ones are drawn.
 
         Returns:
-            The copies, in the shape (images, classes, channels, height, width). They carry no gradient.
+            The copies, in the shape (images, copies, channels, height, width). They carry no gradient.
         """
         with _isolated(x.device):
             return torch.cat([self._copies(*part) for part in self._parts(x, draws)]).unflatten(0, (len(x), -1))
@@ -282,7 +322,7 @@ class KernelVote(Wrapper):
             draws: The random choices to use, from `draw`. By default new ones are drawn.
 
         Returns:
-            The network's label for each copy, in the shape (images, classes).
+            The network's label for each copy, in the shape (images, copies).
         """
         with _isolated(x.device):
             scores = [self._matcher.view.scores(self._copies(*part)) for part in self._parts(x, draws)]
@@ -326,8 +366,9 @@ class KernelVote(Wrapper):
             copies = self._copies(smooth, draws)
             logits, ballots = self._matcher.view.scores(x), self._matcher.view.scores(copies).argmax(1)
             answers = int(logits.argmax()), int(counting.decide(logits, ballots[None], self.quorum))
-        samples, names = self.samples[draws.samples[0]], getattr(self, "class_names", None)
-        return Explanation(x[0], smooth[0], samples, copies, ballots, *answers, self.quorum, names)
+        samples, names = self.samples[rows := draws.samples[0]], getattr(self, "class_names", None)
+        classes = self.sample_labels[rows]
+        return Explanation(x[0], smooth[0], samples, copies, ballots, *answers, self.quorum, names, classes)
 
     def committee(self, x: Tensor) -> Tensor:
         """Compute a differentiable substitute for the vote, which the paper's attacker uses in its scenario B.

@@ -134,7 +134,7 @@ def vote_picture(explanation: Explanation) -> bytes:
 
     changes = vote.copies[:count] - vote.smoothed
     scale = magnification(changes)
-    samples = [(vote.samples[k], f"Sample of\n{name(k)}") for k in range(count)]
+    samples = [(vote.samples[k], f"Sample of\n{name(int(vote.sample_classes[k]))}") for k in range(count)]
     copies = [(vote.copies[k], f"Copy votes\n{name(ballots[k])}") for k in range(count)]
     original, smoothed = (vote.image, f"Input, seen as\n{name(vote.bare_answer)}"), (vote.smoothed, "Smoothed")
     magnified = [(0.5 + scale * change, f"Change × {scale:.3g}") for change in changes]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unfooled.attacks import Result
 from unfooled.data.names import printable
-from unfooled.defenses.search import Trial
+from unfooled.defenses.search import Choice
 from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.comparison import SIGNIFICANT
 from unfooled.evaluation.diagnostics.probes import are_probabilities
@@ -24,6 +24,7 @@ from unfooled.training import Epoch
 Rows = list[tuple[str, ...]]
 Names = Sequence[str] | None
 FEW_IMAGES, FEW_RIGHT = 30, 10
+TRIAL_COLUMNS = "Settings", "Clean", "Under attack", "Attack"
 
 
 def percent(share: float) -> str:
@@ -255,10 +256,15 @@ def settings(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={','.join(v) if isinstance(v, tuple | list) else v}" for name, v in values.items())
 
 
-def trial(tried: Trial) -> str:
-    """Report one trial of a defence's settings."""
-    attack = "the full adaptive attack" if tried.final else "a first attack"
-    return f"{percent(tried.clean)} clean, {percent(tried.robust)} under {attack}: {settings(tried.settings)}"
+def trial_rows(choice: Choice) -> list[tuple[str, ...]]:
+    """Tabulate a search under `TRIAL_COLUMNS`. A row shows only the settings in which it differs from the chosen."""
+    rows, chosen = list[tuple[str, ...]](), choice.chosen
+    for tried in choice.bare, chosen, *(each for each in choice.trials if each is not chosen):
+        changes = {name: value for name, value in tried.settings.items() if chosen.settings.get(name) != value}
+        name = settings(changes) or ("chosen" if tried.settings else "no defence")
+        if name != "chosen" or tried is chosen:
+            rows.append((name, percent(tried.clean), percent(tried.robust), "adaptive" if tried.final else "first"))
+    return rows
 
 
 def gain(comparison: Comparison, within_limit: bool) -> str:
