@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from unfooled import attacks, data, defenses, evaluation, feedback, models, reporting, training
     from unfooled.defenses.search import defend
     from unfooled.errors import InputError
-    from unfooled.evaluation import Report, audit, compare, evaluate
+    from unfooled.evaluation import Report, audit, certify, compare, evaluate
     from unfooled.io.checkpoints import load, save
     from unfooled.io.exporting import export
     from unfooled.io.loading import open_model
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from unfooled.training import train
 
 __version__ = "0.6.0"
-__all__ = ["audit", "compare", "defend", "evaluate", "export", "load", "open_model", "predict", "save", "train"]
+__all__ = ["audit", "certify", "compare", "defend", "evaluate", "predict", "train"]
+__all__ += ["export", "load", "open_model", "save"]
 __all__ += ["L0", "L1", "L2", "InputError", "Linf", "Patch", "Report", "Threat"]
 __all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "reporting", "training"]
 
@@ -24,7 +25,7 @@ __all__ += ["attacks", "data", "defenses", "evaluation", "feedback", "models", "
 _HOMES = {
     "io.checkpoints": ("load", "save"),
     "errors": ("InputError",),
-    "evaluation": ("Report", "audit", "compare", "evaluate"),
+    "evaluation": ("Report", "audit", "certify", "compare", "evaluate"),
     "io.exporting": ("export",),
     "io.loading": ("open_model",),
     "runtime.prediction": ("predict",),

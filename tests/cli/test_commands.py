@@ -187,3 +187,23 @@ def test_giving_up_is_an_option_of_the_attacks_that_have_it(run, tmp_path):
     assert run("attack NET --data mnist-5k --eps 0.02 --limit 9 --give-up --out a")[0] == 0
     assert "give_up=True" in json.loads((tmp_path / "a/attack.json").read_text("utf-8"))["attack"]
     assert "has no --give-up" in run("attack NET --data mnist-5k --eps 0.02 --attack fgsm --give-up")[2]
+
+
+def test_train_with_noise_then_certify(run, tmp_path):
+    assert run("train --data mnist-5k --width 8 --epochs 3 --learning-rate 0.005 --sigma 0.75 --out n")[0] == 0
+    line = "--data mnist-5k --eps 0.75 --limit 40 --draws 500"
+    status, out, _ = run(f"certify n {line} --json --out rows.csv")
+    noisy, plain = json.loads(out), json.loads(run(f"certify NET {line} --sigma 0.75 --json")[1])
+    assert (status, noisy["certified_accuracy"] > plain["certified_accuracy"] + 0.2) == (0, True)
+    assert (tmp_path / "rows.csv").read_text("utf-8").count("True") == round(40 * noisy["certified_accuracy"])
+    assert "Certified at L2 0 " in run("certify n --data mnist-5k --limit 5 --draws 100")[1]
+    assert "--sigma" in run(f"certify NET {line}")[2]
+
+
+def test_fine_tuning_tells_its_plan_and_what_it_changed(run):
+    status, out, err = run("train --model NET --data mnist-5k --eps 0.15 --attack-steps 2 --epochs 2 --out robust")
+    assert (status, "Fine-tuning for 2 epochs" in err) == (0, True)
+    assert re.search(r"Epoch 1 of 2: .* left\nEpoch 2 of 2: .* s\n", out)
+    before, after = (re.search(rf"{name} +([\d.]+)% +([\d.]+)%", out).groups() for name in ("before", "after"))
+    assert float(after[0]) > float(before[0]) - 5
+    assert float(after[1]) > float(before[1]) + 5

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from unfooled import __version__
-from unfooled.cli import attacking, auditing, defending, exporting, options, predicting, studies, training
+from unfooled.cli import attacking, auditing, certifying, defending, exporting, options, predicting, studies, training
 from unfooled.errors import InputError
 
 USERS_MISTAKE, OUR_FAULT = 2, 3  # exit statuses; 1 is reserved for the audit's gates
@@ -61,7 +61,7 @@ def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 COMMANDS = studies.demo, auditing.audit, auditing.compare, attacking.attack, attacking.evaluate, training.train
-for command in *COMMANDS, defending.defend, exporting.export, predicting.predict, studies.reproduce:
+for command in *COMMANDS, defending.defend, certifying.certify, exporting.export, predicting.predict, studies.reproduce:
     app.command()(_with_exit_status(options.expand_groups(command)))
 
 

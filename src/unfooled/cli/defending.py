@@ -11,7 +11,7 @@ from unfooled.cli import options
 from unfooled.cli.sources import DataOptions, ModelOptions
 from unfooled.errors import InputError, choose
 
-DEFENSES = "kernel-vote, median, jpeg, bit-depth or random-resize."
+DEFENSES = "kernel-vote, smoothing, median, jpeg, bit-depth or random-resize."
 
 
 def _setting(text: str) -> tuple[str, Any]:

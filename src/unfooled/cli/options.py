@@ -34,6 +34,7 @@ Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:1. By default, CUDA where there is one.")]
 BatchSize = Annotated[int | None, Option(min=1, help="The most images that the network sees at once.")]
 Rollouts = Annotated[int | None, Option(min=1, max=1000, help="attention: rollouts that a prediction averages.")]
+Sigma = Annotated[float | None, Option(help="Smooth the model with Gaussian noise of this deviation, such as 0.25.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of the table.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace this command's earlier output, and start afresh.")]
 
@@ -93,6 +94,15 @@ def threat(norm: str, eps: str | None, mask: Any = None) -> "uf.Threat":
     from unfooled import threats
 
     return choose("norm", norm.lower(), threats.NORMS)(None if eps is None else number("--eps", eps), mask=mask)
+
+
+def smoothed(net: Any, sigma: float | None) -> Any:
+    """Put randomized smoothing around the model, if `--sigma` asks for it. That replaces any that it has."""
+    from unfooled.defenses import RandomizedSmoothing
+
+    if sigma is None or not isinstance(net, RandomizedSmoothing):
+        return net if sigma is None else RandomizedSmoothing(net, sigma)
+    return RandomizedSmoothing(net.net, sigma, net.draws)
 
 
 def typed(group: Any, *names: str) -> list[str]:

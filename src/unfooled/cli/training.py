@@ -17,6 +17,7 @@ from unfooled.runtime.files import write_atomically
 MODELS = "cnn, resnet18, table1-mnist, table1-cifar or attention; or a model to train further, as audit takes it."
 OBJECTIVES = "With --eps: pgd (default), trades, free, free-trades, n-fgsm."
 RULES = "fa, dfa, sign, sign-init, sign-norm or fa-norm. By default, backpropagation."
+AUDITED_IMAGES = 300  # before and after adversarial training
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,11 @@ class RecipeOptions:
 
     preset: Annotated[str, Option(help="default, or paper for the settings of Moskovitz 2018.")] = "default"
     steps: Annotated[int | None, Option(min=1, help="The length of training, in place of --epochs.")] = None
-    epochs: Annotated[int | None, Option(min=1, help="By default, what suits the data and the rule.")] = None
+    epochs: Annotated[int | None, Option(min=1, help="By default, what suits the network and the data.")] = None
     batch_size: options.BatchSize = None
-    learning_rate: Annotated[float | None, Option(help="AdamW's peak learning rate.")] = None
+    learning_rate: Annotated[
+        float | None, Option(help="AdamW's peak learning rate. By default it suits the weights.")
+    ] = None
     weight_decay: Annotated[float | None, Option(help="AdamW's weight decay.")] = None
     augment: Annotated[bool, Option(help="Shift, and where it suits the data mirror, the images.")] = True
     ramp: Annotated[float | None, Option(help="The share of training over which the radius grows (0.3).")] = None
@@ -48,17 +51,29 @@ class RecipeOptions:
     seed: options.Seed = 0
 
 
-def _objective(name: str | None, attacker: ThreatOptions, **settings: Any) -> "uf.training.Adversarial | None":
+def _objective(name: str | None, attacker: ThreatOptions, **settings: Any) -> Any:
+    """The objective or, if only a threat is given, that threat, for which `uf.train` chooses the attack."""
+    chosen = name or any(value is not None for value in settings.values())
     if attacker.eps:
         kinds, flags, threat = uf.training.OBJECTIVES, {"steps": "attack-steps"}, attacker.threats()
-        return options.configured("objective", name or "pgd", kinds, flags, threat=threat, **settings)
-    if name or attacker.mask or any(value is not None for value in settings.values()):
+        objective = options.configured("objective", name or "pgd", kinds, flags, threat=threat, **settings)
+        return objective if chosen else objective.threat
+    if chosen or attacker.mask:
         raise InputError("Adversarial training needs a radius, such as --eps 8/255.")
     return None
 
 
 def _tell(epoch: "uf.training.Epoch") -> None:
     print(uf.reporting.wording.epoch(epoch), flush=True)
+
+
+def _announce(history: "uf.training.History") -> None:
+    options.tell(uf.reporting.wording.training_plan(history.recipe, history.weight_size is not None))
+
+
+def _audited(net: Any, images: "uf.data.Split", goal: Any, seed: int) -> "uf.Report":
+    threat = goal if isinstance(goal, uf.Threat) else goal.threat
+    return uf.audit(net, images.pixels, images.labels, threat, effort="quick", seed=seed, progress=True)
 
 
 def train(
@@ -71,7 +86,8 @@ def train(
     model: Annotated[str, Option(help=MODELS)] = "cnn",
     rule: Annotated[str | None, Option(help=RULES)] = None,
     objective: Annotated[str | None, Option(help=OBJECTIVES)] = None,
-    attack_steps: Annotated[int | None, Option(min=1, help="pgd, trades: steps for each example (10).")] = None,
+    attack_steps: Annotated[int | None, Option(min=1, help="pgd, trades: steps for each example.")] = None,
+    sigma: options.Sigma = None,
     replays: Annotated[int | None, Option(min=1, help="free, free-trades: passes over each batch (5).")] = None,
     beta: Annotated[float | None, Option(help="trades, free-trades: the weight of robustness (6, 1).")] = None,
     plot: Annotated[Path | None, Option(help="With --rule: a PNG file for the plot of its alignment.")] = None,
@@ -92,6 +108,7 @@ def train(
     if plot and not rule:
         raise InputError("--plot shows how a feedback rule aligns with the true gradient, so it needs --rule.")
     goal = _objective(objective, attacker, steps=attack_steps, replays=replays, beta=beta)
+    new_head = model.startswith(("timm:", "hf:")) and not (loading.weights or source.classes)
     sizes = {name: value for name, value in vars(architecture).items() if value}
     if model in uf.models.ARCHITECTURES or not (":" in model or Path(model).exists()):
         if loading.any_given:
@@ -104,20 +121,26 @@ def train(
     elif sizes:
         raise InputError(f"--{next(iter(sizes)).replace('_', '-')} is for a new network, and {model} is built already.")
     else:
-        new_head = model.startswith(("timm:", "hf:")) and not (loading.weights or source.classes)
         net = loading.open(model, seed=seed, classes=source.class_names() if new_head else None)
         data = source.all_splits(net, out.parent)
     if rule is not None:
         uf.feedback.convert(net, rule, seed=seed)
+    net = options.smoothed(net, sigma)
+    name, held_out = ("Test", data.test) if len(data.test) else ("Validation", data.validation)
+    audited, reports = held_out.spread(AUDITED_IMAGES), {}
+    if goal and group.is_main and model not in uf.models.ARCHITECTURES:
+        reports["before, with a new head" if new_head else "before"] = _audited(net, audited, goal, seed)
     if group.is_main and resuming:
         print(f"Resuming from {unfinished}")
     if group.is_main and overwrite:
         unfinished.unlink(missing_ok=True)
-    shared = group.size > 1
+    calls: dict[str, Any] = {"on_start": _announce, "on_epoch": _tell, "distributed": group.size > 1}
     with warnings.catch_warnings(action="ignore", category=uf.training.CollapseWarning):  # `_tell` prints it
-        history = uf.train(net, data, goal, **vars(recipe), device=device, out=out, distributed=shared, on_epoch=_tell)
+        history = uf.train(net, data, goal, **vars(recipe), device=device, out=out, **calls)
     if group.is_main:
         if plot:
             write_atomically(plot, uf.reporting.alignment_plot(history))
-        name, held_out = ("Test", data.test) if len(data.test) else ("Validation", data.validation)
         print(f"Saved epoch {history.best.number} to {out}. {name} accuracy: {uf.training.accuracy(net, held_out):.2%}")
+        if goal:
+            rows = uf.reporting.wording.before_and_after(reports | {"after": _audited(net, audited, goal, seed)})
+            options.show(uf.reporting.table(rows, (f"{len(audited):,} {name.lower()} images", "Clean", "Quick audit")))

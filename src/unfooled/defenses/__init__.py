@@ -2,9 +2,10 @@
 
 from unfooled.defenses.baselines import JPEG, BitDepth, MedianFilter, RandomResize, median
 from unfooled.defenses.layers import stages
+from unfooled.defenses.smoothing import RandomizedSmoothing
 from unfooled.defenses.vote import Draws, Explanation, KernelVote
 
-DEFENSES = {kind.name: kind for kind in (KernelVote, MedianFilter, JPEG, BitDepth, RandomResize)}
+DEFENSES = {kind.name: kind for kind in (KernelVote, RandomizedSmoothing, MedianFilter, JPEG, BitDepth, RandomResize)}
 
-__all__ = ["Draws", "Explanation", "KernelVote", "stages"]
+__all__ = ["Draws", "Explanation", "KernelVote", "RandomizedSmoothing", "stages"]
 __all__ += ["DEFENSES", "JPEG", "BitDepth", "MedianFilter", "RandomResize", "median"]

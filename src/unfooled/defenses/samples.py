@@ -42,9 +42,7 @@ def choose_samples(
         if every_class and label not in kept[-1:]:
             raise InputError(_lacking(net, label, len(of_class)))
     if not kept:
-        raise InputError(
-            f"The vote needs correctly classified training images, and none of the {len(labels)} is."
-        )
+        raise InputError(f"The vote needs correctly classified training images, and none of the {len(labels)} is.")
     return samples[: len(kept)], torch.tensor(kept, device=samples.device)
 
 

@@ -22,6 +22,7 @@ from unfooled.threats import Threat, require_threat
 FINALISTS = 2
 MOST_CLASSES, CANDIDATES = 20, 10  # with more classes than the first, a vote has as many copies as the second
 CHOICES: dict[str, tuple[str, Sequence[Any]]] = {
+    "smoothing": ("sigma", (0.06, 0.12, 0.25, 0.5)),
     "median": ("size", (2, 3, 5)),
     "jpeg": ("quality", (90, 75, 50, 25)),
     "bit-depth": ("bits", (6, 5, 4, 3, 2, 1)),
@@ -88,7 +89,7 @@ def defend(
         data: Its data. The validation split scores the settings, and the kernel vote takes its samples from the
             training split.
         threat: The changes that the attack may make, with one radius for all images.
-        defense: "kernel-vote", "median", "jpeg", "bit-depth" or "random-resize".
+        defense: "kernel-vote", "smoothing", "median", "jpeg", "bit-depth" or "random-resize".
         clean_loss: The most clean accuracy that the defence may cost. 0.03 means 3 percentage points.
         images: The most validation images to use.
         fixed: Settings that are given and not searched, such as `{"quorum": 9}`.

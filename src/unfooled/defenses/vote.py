@@ -295,11 +295,7 @@ class KernelVote(Wrapper):
             bare, answers, done = logits.detach().clone(), [], 0
             for smooth, drawn in self._parts(x, draws) if len(x) else ():
                 answers.append(self._answers(smooth, drawn, bare[done : (done := done + len(smooth))]))
-            top, own = bare.max(1, keepdim=True)
-            answer = torch.cat([own[:0, 0], *answers])[:, None]
-            lift = top - bare.gather(1, answer) + 0.01 * top.abs().clamp_min(1)
-            lifts = torch.zeros_like(bare).scatter_(1, answer, lift.masked_fill_(answer == own, 0))
-        return logits + lifts
+        return counting.overruled(logits, torch.cat(answers)) if answers else logits
 
     def copies(self, x: Tensor, draws: Draws | None = None) -> Tensor:
         """Make every transformed copy of each image.

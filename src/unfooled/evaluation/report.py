@@ -46,6 +46,7 @@ PER_IMAGE = (
     "margins",
     "radii",
     "found_by",
+    "certified_radii",
 )
 
 
@@ -105,6 +106,8 @@ class Report(Versioned, Displayed):
         radii: The size of each image's smallest adversarial example that was found: 0 if it is misclassified as it is,
             and infinity if none was found. Only an audit with no radius searches for the smallest.
         found_by: The name of the stage that found each image's adversarial example, or None.
+        certified_radii: For a smoothed model, the radius within which each image is proven robust, or 0. If the audit
+            has a radius, sampling stopped as soon as that one was decided.
         format_version: The version of the format of `report.json`.
     """
 
@@ -155,6 +158,7 @@ class Report(Versioned, Displayed):
     margins: Margins | None = None
     radii: Radii | None = None
     found_by: list[str | None] | None = None
+    certified_radii: Radii | None = None
     _pictures: dict[str, Pixels] = PrivateAttr(default_factory=dict)
     _device: torch.device = PrivateAttr(default=torch.device("cpu"))
 
@@ -187,6 +191,17 @@ class Report(Versioned, Displayed):
         if self.radius is not None or self.radii is None:
             return None
         return float(self.radii[self.radii > 0].median().nan_to_num(0, math.inf))
+
+    @property
+    def certified(self) -> Tensor | None:
+        """For a smoothed model, whether each image is proven robust at the largest radius or, with none, at some."""
+        return None if self.certified_radii is None else self.certified_radii > (self.radius or 0)
+
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def certified_accuracy(self) -> float | None:
+        """The share of the images that is `certified`. It is a lower bound, as `robust_accuracy` is an upper one."""
+        return None if (certified := self.certified) is None else statistics.accuracy(certified)
 
     @pydantic.computed_field  # type: ignore[prop-decorator]
     @property
@@ -257,6 +272,7 @@ class Report(Versioned, Displayed):
         columns |= {f"robust_{n}_{part.norm}": part.robust for n, part in enumerate(self.parts, 1)}
         columns |= {"clean_margin": self.clean_margins, "margin": self.margins}
         columns |= {"radius": self.radii, "stage": self.found_by}
+        columns |= {} if self.certified_radii is None else {"certified_radius": self.certified_radii}
         return {name: as_list(column, count) for name, column in columns.items()}
 
     def to_pandas(self) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from unfooled.evaluation.certificates import Smoothed
 from unfooled.evaluation.diagnostics.diagnosis import diagnose
 from unfooled.evaluation.diagnostics.plan import Plan
 from unfooled.evaluation.diagnostics.views import ViewBuilder
@@ -16,6 +17,7 @@ from unfooled.evaluation.shard import Shard, ShardAudit, ShardResult, ShardStats
 from unfooled.evaluation.store import Store
 from unfooled.evaluation.subject import Subject
 from unfooled.evaluation.substitute import Substitute
+from unfooled.runtime.modes import is_training
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.progress import bar
 from unfooled.runtime.runner import Passes
@@ -41,6 +43,9 @@ class AuditRunner:
         images, sample = subject.images, subject.sample
         self.threats = [[each.for_images(len(subject), sample) for each in radii] for radii in settings.threats]
         self.probed_threat = settings.probed_threat(sample)
+        unlimited = settings.time_limit is None and settings.queries is None
+        certifiable = unlimited and settings.threat.l2_factor(sample.shape[1:]) and not is_training(subject.model)
+        self.smoothed = subject.model if certifiable and isinstance(subject.model, Smoothed) else None
         self.examples: Pixels | None = None
         if store is None and not isinstance(images, DiskTensor):
             self.examples = torch.empty(images.shape, dtype=sample.dtype)
@@ -94,6 +99,7 @@ class AuditRunner:
             interruptible=self.store is not None and self.group.size == 1,
             substitute=substitute.view(subject, images) if substitute else None,
             meter=meter,
+            smoothed=self.smoothed,
             queries=(budget - self.shared_queries) / len(subject),
         )
 

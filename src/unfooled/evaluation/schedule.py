@@ -41,6 +41,7 @@ class Schedule:
         queries: Per image, where there is no gradient to follow.
         places: The most positions of a patch that are tried along each side of the image.
         worthwhile: With no radius, a round goes on while each of its steps lowers an image's curve by this much.
+        certificate_draws: The most draws of the noise that certify an image of a smoothed model.
         before: Spent first, so that more effort never finds less.
     """
 
@@ -60,6 +61,7 @@ class Schedule:
     queries: int
     places: int
     worthwhile: float
+    certificate_draws: int
     before: "Schedule | None" = None
 
     def brief(self) -> "Schedule":
@@ -220,6 +222,7 @@ QUICK = Schedule(
     queries=500,
     places=8,
     worthwhile=1.5e-4,
+    certificate_draws=1000,
 )
 STANDARD = Schedule(
     targets=9,
@@ -238,6 +241,7 @@ STANDARD = Schedule(
     queries=3000,
     places=16,
     worthwhile=3e-5,
+    certificate_draws=10_000,
 )
 THOROUGH = Schedule(
     targets=19,
@@ -265,6 +269,7 @@ THOROUGH = Schedule(
     queries=10_000,
     places=32,
     worthwhile=5e-6,
+    certificate_draws=100_000,
     before=STANDARD,
 )
 EFFORTS = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}

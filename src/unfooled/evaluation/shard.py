@@ -12,6 +12,7 @@ from torch import Tensor
 from unfooled.attacks.goals import UNTARGETED, Goal
 from unfooled.attacks.job import Job
 from unfooled.attacks.judge import Judge
+from unfooled.evaluation.certificates import Smoothed, certified_radii
 from unfooled.evaluation.corruptions import corruptions_for
 from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.plan import Plan, Surrogate
@@ -70,6 +71,7 @@ class Verdicts(NamedTuple):
     clean_margins: Tensor
     margins: Tensor
     radii: Tensor
+    certified_radii: Tensor
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class ShardAudit:
 
     Black-box attacks may make so many `queries` for each image, and if a `meter` counts, so may the whole shard.
     If `interruptible`, Ctrl-C ends the attacks as a time limit would, and what they have found is still scored.
+    `smoothed` is the model, if it is to be certified too.
     """
 
     real: View
@@ -100,6 +103,7 @@ class ShardAudit:
     substitute: View | None
     meter: Meter | None
     queries: float
+    smoothed: Smoothed | None
 
     @property
     def draws(self) -> int:
@@ -157,12 +161,13 @@ class _Run:
         stats, clean, runner = self.stats, self.clean, self.audit.real.runner
         corrupted, members = self._corrupted(), [self._member(radii) for radii in self.shard.threats]
         worst = members[0][0] if len(members) == 1 else self._worst([found[0] for found in members])
+        certified = self._certified()
         stats.found_by = [stats.stages[place].name if place >= 0 else None for place in worst.stages.tolist()]
         stats.passes = runner.passes - self.before
         stats.batch_size = runner.fitting_size() if runner.fitting_size() < runner.batch_size else None
         robust = torch.stack([worst.right, *(each.right for found in members for each in found)], 1)
         answers, margins = (clean.predictions, worst.predictions), (clean.margins, worst.margins)
-        columns = clean.right, robust, corrupted, *answers, *margins, worst.radii
+        columns = clean.right, robust, corrupted, *answers, *margins, worst.radii, certified
         return ShardResult(Verdicts(*(each.cpu() for each in columns)), worst.examples.cpu(), stats)
 
     def _corrupted(self) -> Tensor:
@@ -174,6 +179,15 @@ class _Run:
         if kinds:
             self.stats.stages.append(StageRecord(name="corruptions", passes=right.numel(), breaks=0))
         return right
+
+    def _certified(self) -> Tensor:
+        """The radius that is proven for each image. A pass is a call of the model, so its draws are not counted."""
+        images, labels, _, threats = self.shard
+        if self.audit.smoothed is None or self.stats.interrupted:
+            return images.new_zeros(len(images), dtype=torch.float64)
+        return certified_radii(
+            self.audit.smoothed, images, labels, threats[0][0], self.audit.schedule.certificate_draws
+        )[0]
 
     def _worst(self, members: Sequence[_Found]) -> _Found:
         """Each image's worst case in a union, whose sizes are in radii."""

@@ -102,6 +102,7 @@ class ReportWriter:
             **{name: getattr(found, name) for name in ("clean", "clean_predictions", "predictions", "radii")},
             clean_margins=found.clean_margins.nan_to_num(math.nan, math.nan, math.nan),
             margins=found.margins.nan_to_num(math.nan, math.nan, math.nan),
+            certified_radii=found.certified_radii if runner.smoothed and not interrupted else None,
             found_by=[name for each in runner.stats for name in each.found_by],
         )
         if runner.examples is not None:
@@ -125,7 +126,7 @@ def _by_threat(threats: Sequence[Sequence[Threat]], found: Verdicts) -> dict[str
     for radii in threats:
         threat, rights = radii[0], list(islice(columns, len(radii)))
         if threat.radius is None:
-            points = [_point(each, found.radii.float() > each) for each in _round_radii(threat, found.radii)]
+            points = [_point(each, found.radii.float() > each) for each in round_radii(threat, found.radii)]
         else:
             points = [_point(each.eps, right) for each, right in zip(radii[::-1], rights[::-1], strict=True)]
         mask = None
@@ -139,7 +140,7 @@ def _by_threat(threats: Sequence[Sequence[Threat]], found: Verdicts) -> dict[str
     return {"norm": "union", "radius": 1, "curve": [clean, _point(1, found.robust[:, 0])], "parts": parts}
 
 
-def _round_radii(threat: Threat, radii: Tensor) -> Iterator[float]:
+def round_radii(threat: Threat, radii: Tensor) -> Iterator[float]:
     """Evenly spaced round radii, up to where nineteen of twenty examples are smaller."""
     found = radii[(radii > 0) & radii.isfinite()]
     end = float(found.kthvalue(math.ceil(0.95 * len(found))).values) if len(found) else 1.0

@@ -163,7 +163,7 @@ class _InPython:
         return f"uf.audit(model, images, labels, {self._threat(threat)}{self.goal}{effort})"
 
     def train(self, threat: Threat) -> str:
-        return f"uf.train(model, data, uf.training.PGDTraining({self._threat(threat)}))"
+        return f"uf.train(model, data, {self._threat(threat)})"
 
     def gate(self, threat: Threat) -> str:
         return f"assert not uf.evaluation.regressions(report, {self.audit(threat)})"

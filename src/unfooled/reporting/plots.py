@@ -68,6 +68,10 @@ def accuracy_against_radius(reports: Mapping[str, Report]) -> bytes:
         errors = [[abs(point.interval[end] - point.accuracy) for point in report.curve] for end in (0, 1)]
         radii, accuracies = zip(*((point.radius, point.accuracy) for point in report.curve), strict=True)
         lines.append(axes.errorbar(radii, accuracies, errors, **line_style(number)))
+    if len(reports) == 1 and report.radius is None and (proven := report.certified_radii) is not None:
+        sizes = torch.linspace(0, ticks[-1], 200)
+        lines += axes.plot(sizes, (proven > sizes[:, None]).float().mean(1), "--", color=COLOURS[1])
+        axes.legend(lines, ["attacked", "certified"], frameon=False)
     if curves := [report.curve for report in reports.values() if report.radius is None]:
         widest = max(curves, key=lambda curve: curve[-1].radius)
         ticks = [point.radius for point in widest[:: 1 + (len(widest) > 6)]]

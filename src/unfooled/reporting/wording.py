@@ -16,10 +16,10 @@ from unfooled.evaluation import Comparison, Report
 from unfooled.evaluation.comparison import SIGNIFICANT
 from unfooled.evaluation.diagnostics.probes import are_probabilities
 from unfooled.evaluation.records import Part, Point, QueryPoint
-from unfooled.evaluation.statistics import median_interval
+from unfooled.evaluation.statistics import accuracy, median_interval
 from unfooled.models.describing import normalisation_of
 from unfooled.threats import Threat, stored_threat
-from unfooled.training import Epoch
+from unfooled.training import Adversarial, Epoch, PGDTraining, Recipe
 
 Rows = list[tuple[str, ...]]
 Names = Sequence[str] | None
@@ -87,7 +87,35 @@ def epoch(done: Epoch) -> str:
     robust = "" if done.robust_accuracy is None else f", {done.robust_accuracy:.1%} under PGD"
     accuracies = f"validation accuracy {done.validation_accuracy:.2%}{robust}"
     collapse = f"\n  {done.collapse} The best epoch is kept." if done.collapse else ""
-    return f"Epoch {done.number}: loss {done.loss:.4f}, {accuracies}, {done.seconds:.1f} s{collapse}"
+    total, left = (f" of {done.total}", (done.total - done.number) * done.seconds) if done.total else ("", 0)
+    time = f"{done.seconds:.1f} s" + f", about {duration(left)} left" * (left > 0)
+    return f"Epoch {done.number}{total}: loss {done.loss:.4f}, {accuracies}, {time}{collapse}"
+
+
+def duration(seconds: float) -> str:
+    """Write a time in the one unit that suits it."""
+    if seconds < 100:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def training_plan(recipe: Recipe, pretrained: bool) -> str:
+    """Say what a run of training is about to do."""
+    length = f"{recipe.steps:,} steps" if recipe.steps else f"{recipe.epochs:,} epoch{'s' * (recipe.epochs > 1)}"
+    text = f"{'Fine-tuning' if pretrained else 'Training'} for {length} at a learning rate of {recipe.learning_rate:g}"
+    if not isinstance(objective := recipe.objective, Adversarial):
+        return text
+    steps = f" with {objective.steps} attack steps" if isinstance(objective, PGDTraining) else ""
+    ramp = f", which is reached after {recipe.ramp:.0%} of the run" * (recipe.ramp > 0)
+    return f"{text}, by {objective.name}{steps} at {objective.threat}{ramp}"
+
+
+def before_and_after(reports: Mapping[str, Report]) -> Rows:
+    """Make a row of clean and robust accuracy for each named audit."""
+    return [
+        (name, percent(each.clean_accuracy), f"{'' if each.trusted else 'at most '}{percent(each.robust_accuracy)}")
+        for name, each in reports.items()
+    ]
 
 
 def allowance(threat: Threat) -> str:
@@ -139,6 +167,8 @@ def verdict(report: Report) -> str:
     figure = f"{percent(robust)} {f'top-{report.top_k} ' * (report.top_k > 1)}{kind}"
     if robust <= 0.05 * clean or clean == 0:
         return f"Not robust: {figure}"
+    if report.certified_accuracy:
+        return f"At least {percent(report.certified_accuracy)} is proven, and at most {figure}"
     if not report.trusted:
         return f"In doubt: at most {figure}"
     return f"{'Largely' if robust >= 0.8 * clean else 'Partly'} robust: {figure}"
@@ -176,6 +206,15 @@ def _robust_rows(report: Report) -> Rows:
     return rows
 
 
+def _certified_rows(report: Report) -> Rows:
+    if (radii := report.certified_radii) is None:
+        return []
+    if report.radius is not None:
+        return [("Certified accuracy", percent(report.certified_accuracy or 0))]
+    shares = ((point.radius, accuracy(radii > point.radius)) for point in report.curve[1:])
+    return [(f"Certified at {report.threat.spell(radius)}", percent(share)) for radius, share in shares if share]
+
+
 def corruption_rows(report: Report) -> Rows:
     """Make a row for each kind of corruption, with a cell for each strength."""
     kinds = groupby(report.corruptions, lambda each: each.kind)
@@ -196,6 +235,7 @@ def audit_rows(report: Report) -> Rows:
         ("Images", f"{len(report.labels):,}{draws}"),
         ("Clean accuracy" + f", top {report.top_k}" * (report.top_k > 1), percent(report.clean_accuracy)),
         *_robust_rows(report),
+        *_certified_rows(report),
         *((f"  after {p.queries:,.0f} queries", percent(p.accuracy)) for p in _some(report.query_curve[1:])),
         ("Trusted", "yes" if report.trusted else "no: see the findings"),
         *([("Checks passed", f"{passed} of {len(report.checks)}")] if report.checks else []),

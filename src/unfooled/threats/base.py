@@ -151,6 +151,18 @@ class Threat(ABC):
         kind = 2 if max(shape[1:]) > 64 else int(shape[0] > 1)
         return cls.customary_radii[kind] if cls.customary_radii else None
 
+    @classmethod
+    def l2_factor(cls, shape: Sequence[int]) -> float | None:
+        """Relate the threat to L2, in which smoothed models are certified.
+
+        Args:
+            shape: The channels, height and width of the images.
+
+        Returns:
+            The largest L2 norm of a change, as a multiple of its size in this threat. By default there is none.
+        """
+        return None
+
     def in_words(self) -> str:
         """Say what the threat allows, for a reader who has not met norms.
 

@@ -1,6 +1,7 @@
 """The L1 threat."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +38,10 @@ class L1(Threat):
     path_length = 10.0  # most of each step is projected away
     customary_radii = 10, 12, 75
     measure = staticmethod(l1_norm)
+
+    @classmethod
+    def l2_factor(cls, shape: Sequence[int]) -> float:
+        return 1.0
 
     def in_words(self) -> str:
         return f"make changes to pixels, which run from 0 to 1, that add up to {self.eps:.4g}"

@@ -1,6 +1,7 @@
 """The L2 threat."""
 
 import math
+from collections.abc import Sequence
 from functools import cache, partial
 
 import torch
@@ -27,6 +28,10 @@ class L2(Threat):
     takes_mask = True
     customary_radii = 2, 0.5, 3
     measure = staticmethod(l2_norm)
+
+    @classmethod
+    def l2_factor(cls, shape: Sequence[int]) -> float:
+        return 1.0
 
     def in_words(self) -> str:
         return f"move the image by a Euclidean distance of up to {self.eps:.4g}, with pixels from 0 to 1"

@@ -1,5 +1,8 @@
 """The L∞ threat."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -46,6 +49,10 @@ class Linf(Threat):
     @classmethod
     def unit(cls, radius: float) -> float:
         return 1 / 255 if radius < 0.1 else 1.0
+
+    @classmethod
+    def l2_factor(cls, shape: Sequence[int]) -> float:
+        return math.sqrt(math.prod(shape))
 
     def in_words(self) -> str:
         return f"change each pixel by up to {self.eps * 100:.3g}% of its range"

@@ -26,7 +26,7 @@ class Epoch:
     Attributes:
         number: The epoch's number, from 1.
         loss: The mean training loss.
-        validation_accuracy: The accuracy on clean validation images.
+        validation_accuracy: The accuracy on clean validation images. A smoothed model gets one draw of its noise.
         seconds: The time that the epoch took, with its validation.
         robust_accuracy: The accuracy under 20 steps of PGD on up to 1,000 validation images, or None if the objective
             is not adversarial.

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from unfooled import feedback
 from unfooled.data import Augmentation, Data, Split
+from unfooled.defenses import RandomizedSmoothing
 from unfooled.errors import InputError
 from unfooled.io.checkpoints import save
 from unfooled.runtime.devices import first_weight, pick_device
 from unfooled.runtime.files import PathLike
 from unfooled.runtime.fixed_batches import is_exported
 from unfooled.runtime.inputs import require_classes
-from unfooled.runtime.modes import require_module
+from unfooled.runtime.modes import overridden, require_module
 from unfooled.runtime.prediction import predict
 from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.progress import bar
@@ -59,6 +60,7 @@ def train(
     out: PathLike | None = None,
     distributed: bool = False,
     progress: bool = True,
+    on_start: Callable[[History], None] | None = None,
     on_epoch: OnEpoch = None,
 ) -> History:
     """Train a network in place, and leave it in eval mode with the weights of its best epoch.
@@ -92,6 +94,8 @@ def train(
             from a second file beside this one.
         distributed: Whether to share each batch among the processes under `torchrun`, which must all make this call.
         progress: Whether to show a progress bar.
+        on_start: A function that is called with the `uf.training.History` once its settings are chosen, in the main
+            process.
         on_epoch: A function that is called with each finished `uf.training.Epoch`, in the main process.
 
     Returns:
@@ -139,6 +143,8 @@ def train(
             if file:  # a checkpoint without this file beside it would look like that of a finished run
                 file.save()
         del stored
+        if on_start and group.is_main:
+            on_start(history)
         update = stack.enter_context(bar("Training", trainer.steps, progress and group.is_main))
         _run(trainer, validation, history, best, file, update, on_epoch)
     net.eval()
@@ -195,8 +201,9 @@ def _record_alignment(net: nn.Module, validation: Split, history: History) -> No
 def _validate(trainer: Trainer, validation: Split, history: History, loss: float, began: float) -> Epoch:
     net, total = trainer.net, -(-trainer.steps // trainer.batches)
     _record_alignment(net, validation, history)
-    clean, robust, collapse = accuracy(net, validation), None, None
-    if isinstance(objective := history.recipe.objective, Adversarial):
-        robust = robust_accuracy(net, validation, objective.threat)
-        collapse = find_collapse(history.epochs, clean, robust, validation)
+    with overridden((each for each in net.modules() if isinstance(each, RandomizedSmoothing)), "draws", 1):
+        clean, robust, collapse = accuracy(net, validation), None, None
+        if isinstance(objective := history.recipe.objective, Adversarial):
+            robust = robust_accuracy(net, validation, objective.threat)
+            collapse = find_collapse(history.epochs, clean, robust, validation)
     return Epoch(len(history.epochs) + 1, loss, clean, time.perf_counter() - began, robust, collapse, total)

@@ -96,7 +96,7 @@ def _default_recipe(net: nn.Module, data: Data, weight_size: float | None) -> Re
         recipe = Recipe(60, 2 * recipe.batch_size, 3e-3, 0.05, augmentation=moves, objective=Reinforce(0.1, 0.1))
     elif feedback.rule_of(net) in ("fa", "dfa", "fa-norm"):  # W has to align with B first, and large steps undo that
         recipe = replace(recipe, epochs=3 * recipe.epochs, learning_rate=5e-4, weight_decay=0.1)
-    elif isinstance(net, ResNet18):
+    elif any(isinstance(module, ResNet18) for module in net.modules()):
         recipe = replace(recipe, weight_decay=0.1)
     if weight_size is None:
         return recipe

@@ -14,6 +14,7 @@ from torch.utils.serialization import config as serialization
 
 from unfooled import __version__, feedback
 from unfooled.data import Split
+from unfooled.defenses import RandomizedSmoothing
 from unfooled.errors import InputError
 from unfooled.io.weights import read_pickled
 from unfooled.models import Normalize
@@ -72,6 +73,7 @@ class Progress:
             "data set": digest(t for split in splits for t in chain(pieces(split.pixels), [split.labels])),
             "objective": repr(objective) if is_dataclass(objective) else getattr(objective, "__qualname__", ""),
             **{name.replace("_", " "): repr(value) for name, value in recipe.items()},
+            "noise": repr([module.sigma for module in net.modules() if isinstance(module, RandomizedSmoothing)]),
             "seed": str(seed),
             **({} if trainer.chooses_precision else {"precision": str(trainer.bfloat16)}),
             "version of unfooled": __version__,
