@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -84,9 +85,38 @@ def search(args: argparse.Namespace) -> None:
     validated(*max(found, key=found.get), args.steps)
 
 
+class Transformer(torch.nn.Module):
+    """Two of PyTorch's own blocks on 7 × 7 patches, with a class token and a position embedding."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.patches = torch.nn.Conv2d(1, width, 7, 7)
+        self.token = torch.nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = torch.nn.Parameter(0.02 * torch.randn(1, 17, width))
+        block = partial(
+            torch.nn.TransformerEncoderLayer, width, 4, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.blocks = torch.nn.Sequential(block(), block(), torch.nn.LayerNorm(width))
+        self.head = torch.nn.Linear(width, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tokens = torch.cat([self.token.expand(len(x), -1, -1), self.patches(x).flatten(2).mT], 1)
+        return self.head(self.blocks(tokens + self.positions)[:, 0])
+
+
+def transformer(args: argparse.Namespace) -> None:
+    data = uf.data.load("mnist")
+    header("rule", "test")
+    for rule in args.rules:
+        torch.manual_seed(0)
+        net = Transformer() if rule == "backpropagation" else uf.feedback.convert(Transformer(), rule)
+        uf.train(net, data, epochs=6, device=args.device)
+        row(rule, f"{uf.training.accuracy(net, data.test.to(args.device)):.2%}")
+
+
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = {part.__name__: part for part in (cost, accuracy, search)}
+    parts = {part.__name__: part for part in (cost, accuracy, search, transformer)}
     options.add_argument("part", choices=parts)
     options.add_argument("--device", default="cpu")
     options.add_argument("--steps", type=int, default=60_000)

@@ -15,11 +15,13 @@ import timm
 import torch
 from common import hardware, header, measure, row
 from PIL import Image
-from torch import nn
 
 import unfooled as uf
+from unfooled.training.pretrained import trained_weight_size
+from unfooled.training.recipes import recipe_for
 
 TRAINING_IMAGES, TEST_IMAGES = 2000, 1000
+RUNS = "default", "1/3", "3", "scratch"
 
 
 def write_folder(name: str, folder: Path) -> None:
@@ -36,33 +38,31 @@ def main() -> None:
     options.add_argument("data", choices=uf.data.NAMES)
     options.add_argument("--eps", type=Fraction, default="4/255")
     options.add_argument("--size", type=int, default=64)
-    options.add_argument("--factors", type=Fraction, nargs="*", default=(Fraction(1, 3), 3), help="of the default rate")
+    options.add_argument("--runs", nargs="+", default=RUNS, help="default, scratch, or a factor for the default rate")
+    options.add_argument("--effort", default="quick")
     options.add_argument("--device", default="cpu")
-    options.add_argument("--scratch", action=argparse.BooleanOptionalAction, default=True)
     args = options.parse_args()
     threat = uf.Linf(float(args.eps))
     with tempfile.TemporaryDirectory() as folder:
         write_folder(args.data, Path(folder))
         pretrained = partial(uf.open_model, args.model, classes=uf.data.classes_in(folder))
-        data = uf.data.read_splits(folder, pretrained(), size=args.size)
-
-    def run(name: str, net: nn.Module, objective: object, **settings: object) -> uf.training.Recipe:
-        trained = measure(partial(uf.train, net, data, objective, device=args.device, **settings), args.device)
-        report, recipe = uf.audit(net, data.test.pixels, data.test.labels, threat), trained.result.recipe
-        figures = f"{report.clean_accuracy:.1%}", f"{report.robust_accuracy:.1%}", report.trusted
-        row(name, f"{recipe.learning_rate:.2g}", trained.result.best.number, f"{trained.seconds:.0f}", *figures)
-        return recipe
-
+        data = uf.data.read_splits(folder, net := pretrained(), size=args.size)
+    default = recipe_for(net, data, "default", {"objective": threat}, trained_weight_size(net))
     print(hardware(args.device), end="\n\n")
     header("run", "learning rate", "best epoch", "seconds", "clean", "audited", "trusted")
-    default = run("default", pretrained(), threat)
-    for factor in args.factors:
-        run(f"rate × {factor}", pretrained(), threat, learning_rate=float(factor * default.learning_rate))
-    new = pretrained()
-    torch.manual_seed(0)
-    new.net.load_state_dict(timm.create_model(args.model.removeprefix("timm:"), num_classes=10).state_dict())
-    if args.scratch:
-        run("from scratch", new, default.objective, epochs=default.epochs)  # the same steps take the same time
+    for name in args.runs:
+        net, settings = pretrained(), {"objective": threat}
+        if name == "scratch":  # the same steps take the same time
+            torch.manual_seed(0)
+            new = timm.create_model(args.model.removeprefix("timm:"), num_classes=len(data.classes))
+            net.net.load_state_dict(new.state_dict())
+            settings = {"objective": default.objective, "epochs": default.epochs}
+        elif name != "default":
+            settings["learning_rate"] = float(Fraction(name) * default.learning_rate)
+        trained = measure(partial(uf.train, net, data, device=args.device, **settings), args.device)
+        report, history = uf.audit(net, data.test.pixels, data.test.labels, threat, effort=args.effort), trained.result
+        figures = f"{report.clean_accuracy:.1%}", f"{report.robust_accuracy:.1%}", report.trusted
+        row(name, f"{history.recipe.learning_rate:.2g}", history.best.number, f"{trained.seconds:.0f}", *figures)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def sent_back(layer, back, output_error, below):
             matrix = stored[:, :, : below.shape[2], : below.shape[3]] if below.ndim == 4 else stored
             return (output_error @ matrix.flatten(1)).view_as(below)
         case "sign":
-            return back(w.sign() * 0.5 / w[0].numel() ** 0.5)
+            return back(w.sign() * w.abs().mean())
         case "sign-init":
             return back(w.sign() * stored.abs())
         case "sign-norm":

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 
 import numpy as np
 import pytest
@@ -77,3 +78,20 @@ def test_imagenets_two_cardigans_are_two_classes(tmp_path):
     torch.save(timm.create_model("resnet10t").state_dict(), tmp_path / "w.pt")
     model = uf.open_model("timm:resnet10t", weights=tmp_path / "w.pt")
     assert uf.data.classes.Matching.of(model, 1000).indices(["Cardigan", "cardigan"]) == [264, 474]
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext"])
+def test_transformers_and_convnext_learn_by_a_feedback_rule(name):
+    torch.manual_seed(0)
+    net, x = timm.create_model(name, num_classes=3).eval(), torch.rand(2, 3, 160, 160)
+    expected = net(x)
+    torch.testing.assert_close(uf.feedback.convert(net, "sign").train()(x), expected)
+    assert 1 < statistics.median(uf.feedback.alignment(net, x, [0, 1]).angles.values()) < 70
+
+
+def test_a_transformer_takes_another_size_with_the_same_weights(tmp_path):
+    net = timm.create_model("test_vit").eval()
+    torch.save(net.state_dict(), tmp_path / "vit.pt")
+    model, x = uf.open_model("timm:test_vit", weights=tmp_path / "vit.pt"), torch.rand(2, 3, 160, 160)
+    torch.testing.assert_close(model.net(x), net(x))
+    assert model(x[:, :, :64, :64]).shape == (2, 1000)

@@ -1,5 +1,6 @@
 """Turning a network's layers into feedback layers."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,19 +18,40 @@ from unfooled.runtime.seeding import derive_seed
 
 Net = TypeVar("Net", bound=nn.Module)
 
-# These scale each unit by itself. They have no matrix to transpose, so there is nothing to replace.
-UNITWISE = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.PReLU)
+# These scale each unit by itself, or look up a row. They have no matrix to transpose, so there is nothing to replace.
+UNITWISE = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.PReLU, nn.Embedding)
+MULTIPLYING = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+ADDED = re.compile(r"(^|_)(pe|pos|posemb|position|positional|positions|tokens?|bias|biases)(_|$)", re.IGNORECASE)
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    """Whether any of the module's own parameters could multiply its input as a matrix.
+
+    A layer scale, a token or a position embedding can't. It is a vector, has a batch axis of 1, or is named as such.
+    """
+    if isinstance(module, (*UNITWISE, *MULTIPLYING)):
+        return isinstance(module, MULTIPLYING)
+    return any(
+        each.squeeze().ndim > 1 and not (each.ndim > 2 and len(each) == 1) and not ADDED.search(name)
+        for name, each in module.named_parameters(recurse=False)
+    )
+
+
+def _is_convertible(module: nn.Module) -> bool:
+    packed = not isinstance(module, nn.MultiheadAttention) or module.in_proj_weight is not None
+    return type(module) in CONVERTED and packed
 
 
 def convert(net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = None) -> Net:
-    """Make every Linear and Conv layer of a network learn by a feedback rule, in place.
+    """Make every Linear, Conv and attention layer of a network learn by a feedback rule, in place.
 
     In train mode the backward pass then sends the error through feedback weights, B, in place of the layer's own
     weights, W. In eval mode it gives the true gradient. The function that the network computes, and its parameters'
     names and order, stay as they are.
 
     Args:
-        net: A network whose weights are all in plain Linear, Conv, normalisation or PReLU layers.
+        net: A network whose weight matrices are all in plain Linear, Conv or MultiheadAttention layers. Normalisation,
+            layer scales, tokens and position embeddings have no such matrix, and stay as they are.
         rule: "fa", "dfa", "sign", "sign-init", "sign-norm" or "fa-norm". `RULES` describes each.
         seed: Fixes the random part of B.
         output: For "dfa", the name of the layer that gives the scores. By default it is the last to be registered.
@@ -45,13 +67,17 @@ def convert(net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = N
     for module in net.modules():
         if reason := getattr(module, "refused_rules", {}).get(rule):
             raise InputError(f"{type(module).__name__} can't learn by {rule}: {reason}. Use another rule.")
+        if rule == "dfa" and isinstance(module, nn.MultiheadAttention) and not module.batch_first:
+            raise InputError("dfa needs the images along the first axis. Build attention with batch_first=True.")
     if present := rule_of(net):
         raise InputError(f"This network already has the feedback rule {present!r}.")
-    modules = {name: module for name, module in net.named_modules() if not isinstance(module, UNITWISE)}
-    weighted: dict[str, Any] = {name: module for name, module in modules.items() if list(module.parameters(False))}
-    unsupported = {name or "the network itself": type(m) for name, m in weighted.items() if type(m) not in CONVERTED}
+    weighted: dict[str, Any] = {name: module for name, module in net.named_modules() if _has_matrix(module)}
+    unsupported = {name or "the network itself": type(m) for name, m in weighted.items() if not _is_convertible(m)}
     if others := [f"{name} ({kind.__name__})" for name, kind in unsupported.items()]:
-        raise InputError(f"Only plain Linear and Conv layers can be converted. These are not: {', '.join(others)}.")
+        raise InputError(
+            "Only plain Linear and Conv layers, and attention whose inputs have one size, can be converted. "
+            f"These are not: {', '.join(others)}."
+        )
     if not weighted:
         raise InputError("The network has no Linear or Conv layer to convert.")
     if output is not None and rule != "dfa":

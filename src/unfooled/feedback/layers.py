@@ -1,4 +1,4 @@
-"""Linear and Conv layers whose backward pass follows a feedback rule. Weight gradients keep their usual form."""
+"""Linear, Conv and attention layers whose backward pass follows a feedback rule. Weight gradients are as usual."""
 
 from functools import partial
 from typing import Any
@@ -47,8 +47,12 @@ class FeedbackLayer(nn.Module):
     is_output = False  # true of the layer whose error dfa sends to the others
     forced = False  # `false_gradients` sets this, to use B in eval mode too
 
+    @property
+    def uses_feedback(self) -> bool:
+        return (self.training or self.forced) and torch.is_grad_enabled()
+
     def forward(self, x: Tensor) -> Tensor:
-        if not ((self.training or self.forced) and torch.is_grad_enabled()):
+        if not self.uses_feedback:
             return super().forward(x)
         if x.ndim < self.weight.ndim:  # no batch axis
             return self.forward(x[None])[0]
@@ -94,8 +98,50 @@ class FeedbackConv3d(FeedbackConv, nn.Conv3d):
     pass
 
 
+class FeedbackAttention(FeedbackLayer, nn.MultiheadAttention):
+    """Its W is the projection to queries, keys and values. The output's projection is a layer of its own.
+
+    PyTorch's attention function does the projections itself, so it is given projected inputs and identity matrices.
+    """
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.in_proj_weight
+
+    def forward(  # type: ignore[override]
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        options: dict[str, Any] = {"key_padding_mask": key_padding_mask, "attn_mask": attn_mask, "is_causal": is_causal}
+        options |= {"need_weights": need_weights, "average_attn_weights": average_attn_weights}
+        if not self.uses_feedback:
+            return nn.MultiheadAttention.forward(self, query, key, value, **options)
+        projected = {
+            x: _Feedback.apply(F.linear(x.detach(), self.weight, self.in_proj_bias), x, self).chunk(3, -1)
+            for x in dict.fromkeys((query, key, value))
+        }
+        swapped = int(self.batch_first and query.ndim == 3)  # the function wants the batch second
+        q, k, v = (projected[x][part].transpose(0, swapped) for part, x in enumerate((query, key, value)))
+        identity = torch.eye(self.embed_dim, dtype=q.dtype, device=q.device)
+        options |= dict.fromkeys(("q_proj_weight", "k_proj_weight", "v_proj_weight", "out_proj_weight"), identity)
+        options |= dict.fromkeys(("in_proj_weight", "in_proj_bias", "out_proj_bias"))
+        options |= {"bias_k": self.bias_k, "bias_v": self.bias_v, "add_zero_attn": self.add_zero_attn}
+        options |= {"dropout_p": self.dropout, "training": self.training, "use_separate_proj_weight": True}
+        mixed, weights = F.multi_head_attention_forward(q, k, v, self.embed_dim, self.num_heads, **options)
+        return self.out_proj(mixed.transpose(0, swapped)), weights
+
+
 CONVERTED: dict[type[nn.Module], type[FeedbackLayer]] = {
     nn.Linear: FeedbackLinear,
+    nn.modules.linear.NonDynamicallyQuantizableLinear: FeedbackLinear,
+    nn.MultiheadAttention: FeedbackAttention,
     nn.Conv1d: FeedbackConv1d,
     nn.Conv2d: FeedbackConv2d,
     nn.Conv3d: FeedbackConv3d,

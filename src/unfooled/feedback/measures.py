@@ -1,7 +1,7 @@
 """How far a feedback rule's gradients are from the true ones."""
 
 import math
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from unfooled.errors import InputError
 from unfooled.feedback.conversion import false_gradients, layers
 from unfooled.runtime.devices import place, precision_of
 from unfooled.runtime.inputs import as_labelled, require_classes
@@ -46,12 +47,14 @@ def alignment(net: nn.Module, images: Any, labels: Any = None) -> Alignment:
         The angle for each layer, and the agreement of the signs at the input.
 
     Raises:
-        InputError: The network has no feedback layers, or the images or labels do not fit it.
+        InputError: The network has no feedback layers or bypasses one, or the images or labels do not fit it.
     """
     learning = {name: layer.weight for name, layer in layers(net).items() if layer.weight.requires_grad}
     false, true = ({name: torch.zeros_like(weight) for name, weight in learning.items()} for _ in range(2))
-    agreeing, nonzero = 0, 0
-    with torch.inference_mode(False), borrowed(net):
+    agreeing, nonzero, called = 0, 0, set[nn.Module]()
+    with torch.inference_mode(False), borrowed(net), ExitStack() as hooks:
+        for layer in layers(net).values():
+            hooks.enter_context(layer.register_forward_hook(lambda module, *_: called.add(module)))
         x, y = as_labelled(images, labels)
         for batch, classes in zip(x.split(BATCH), y.split(BATCH), strict=True):
             batch, signs = place(batch, net).requires_grad_(), []
@@ -67,6 +70,10 @@ def alignment(net: nn.Module, images: Any, labels: Any = None) -> Alignment:
             nonzero += int(signs[1].count_nonzero())
     angles = {}
     for name in (name for name in learning if true[name].any()):
+        if layers(net)[name] not in called:
+            raise InputError(
+                f"The network uses the weights of {name} without calling that layer, so no rule reaches it."
+            )
         cosine = F.cosine_similarity(false[name].double().flatten(), true[name].double().flatten(), 0, eps=1e-100)
         angles[name] = float(cosine.clamp(-1, 1).acos().rad2deg())
     return Alignment(angles, agreeing / nonzero if nonzero else math.nan)

@@ -18,11 +18,13 @@ def _uniform(shape: tuple[int, ...], fan: int, generator: torch.Generator) -> Te
 
 
 def _random(layer: Any, generator: torch.Generator) -> Tensor:
-    return _uniform(layer.weight.shape, layer.weight.shape[1:].numel(), generator)
+    return _uniform(layer.weight.shape, 1, generator).to(layer.weight) * (2 * _mean_magnitude(layer, generator))
 
 
 def _mean_magnitude(layer: Any, _generator: torch.Generator) -> Tensor:
-    return torch.tensor(layer.weight.shape[1:].numel() ** -0.5 / 2)
+    """W's own, since a larger B would drown the error that a skip connection carries. W may be all zeros."""
+    mean = layer.weight.detach().abs().mean()
+    return torch.where(mean > 0, mean, layer.weight.shape[1:].numel() ** -0.5 / 2)
 
 
 def _signs_with_norm(back: Transpose, weight: Tensor, _stored: Tensor) -> Tensor:
@@ -68,6 +70,11 @@ class OutputError:
             raise InputError(
                 "dfa needs the output layer to run last, but another layer came after it. "
                 "Name the one that gives the scores: convert(net, 'dfa', output='head')."
+            )
+        if len(x) != len(self.value):
+            raise InputError(
+                f"dfa needs the {len(self.value)} images along the first axis of each layer's input, but one has the "
+                f"shape {tuple(x.shape)}. Use another rule."
             )
         error = (self.value.to(matrix.dtype) @ matrix.flatten(1)).view(-1, *matrix.shape[1:])
         if not spatial:  # a Linear layer may have further axes before its features
