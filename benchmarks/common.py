@@ -84,6 +84,11 @@ def _resident(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def peak_gigabytes() -> float:
+    """The most memory that the whole process has held, since `measure` last began."""
+    return _resident("VmHWM") / 1024
+
+
 def clock(device: str) -> Callable[[], float]:
     """With one thread on a CPU, it is the process's own time, so that other work on the machine counts for little."""
     return time.process_time if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter

@@ -3,6 +3,7 @@
 python benchmarks/vote.py speed                 against the literal version of the tests, on cifar_resnet20
 python benchmarks/vote.py choices --net FILE    what the paper leaves open, on CIFAR-10's validation images
 python benchmarks/vote.py audit --net FILE      the audit against both scenarios, on the vote and on each baseline
+python benchmarks/vote.py classes               10 candidates on timm's ResNet-18, with samples of 10 to 1,000 classes
 """
 
 import argparse
@@ -12,12 +13,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import hardware, header, measure, parser, reference_case, row
+from common import hardware, header, measure, parser, peak_gigabytes, reference_case, row
 from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.attacks import BIM, Function
-from unfooled.defenses import DEFENSES, KernelVote
+from unfooled.defenses import DEFENSES, KernelVote, RandomizedSmoothing
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from literal_vote import literal_vote
@@ -72,6 +73,8 @@ def audit(args: argparse.Namespace) -> None:
     report = uf.audit(net, x, y, THREAT)
     row("none", accuracy(net, x, y), accuracy(net, PAPERS(net, x, y).examples, y), "", *outcome(report))
     for name, kind in reversed(DEFENSES.items()):
+        if kind is RandomizedSmoothing:  # it needs a network that was trained with its noise
+            continue
         model = kind(net, data.train.pixels, data.train.labels, DEEP, 9) if kind is KernelVote else kind(net)
         report = uf.audit(model, x, y, THREAT)
         views = net, Function(model.committee) if kind is KernelVote else model
@@ -79,12 +82,38 @@ def audit(args: argparse.Namespace) -> None:
         row(name, f"{100 * report.clean_accuracy:.1f}", *figures, *outcome(report))
 
 
+def classes(args: argparse.Namespace) -> None:
+    """The network must get a sample of each class right, so a code in one corner of each image tells it the label."""
+    net = uf.open_model("timm:resnet18.a1_in1k").to(args.device)
+
+    def read_code(_net: nn.Module, inputs: tuple[Tensor], scores: Tensor) -> Tensor:
+        digits = (inputs[0][:, :, 0, 0] * 255 / 25).round().long().clamp(0, 9)
+        return scores + 100 * F.one_hot(digits[:, 0] + 10 * digits[:, 1] + 100 * digits[:, 2], 1000)
+
+    def photographs(split: uf.data.Split) -> Tensor:
+        return F.interpolate(split.pixels, size=224, mode="bilinear")
+
+    net.register_forward_hook(read_code)
+    data = uf.data.load("cifar10")
+    x = photographs(data.test[:4]).to(args.device) / 255
+    header("classes with samples", "seconds for an image", "for all its copies", "peak memory of the process, GB")
+    for count in 10, 100, 1000:
+        pixels, labels = photographs(data.train[:count]), torch.arange(count)
+        pixels[:, :, :2, :2] = 25 * torch.stack([labels % 10, labels // 10 % 10, labels // 100], 1)[..., None, None]
+        vote = KernelVote(net, pixels, labels, candidates=10)
+        runs = partial(uf.predict, vote, x), partial(vote.ballots, x)
+        peak = peak_gigabytes()  # `measure` resets it
+        seconds = [measure(run, args.device).seconds / len(x) for run in runs]
+        row(vote.classes, *(f"{each:.2f}" for each in seconds), f"{max(peak, peak_gigabytes()):.1f}")
+        del vote, runs
+
+
 def outcome(report: uf.Report) -> tuple[str, ...]:
     return f"{100 * report.robust_accuracy:.1f}", "yes" if report.trusted else "no", f"{report.seconds:.0f}"
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, choices, audit)}
+    parts = {part.__name__: part for part in (speed, choices, audit, classes)}
     options = parser(__doc__)
     options.add_argument("part", choices=parts)
     options.add_argument("--net", type=Path, help="a resnet18 checkpoint for CIFAR-10")

@@ -34,6 +34,7 @@ def test_a_study_runs_at_smoke_scale_and_a_second_run_only_reads(study, tmp_path
     record = Study.model_validate_json((tmp_path / "study.json").read_bytes())
     assert all(claim.protocol.low <= claim.protocol.value <= claim.protocol.high for claim in record.claims)
     assert any(claim.audit for claim in record.claims)
+    assert all((claim.verdict == "no verdict") == ("vote" not in claim.text + claim.measure) for claim in record.claims)
     said = []
     assert reproduce(study, tmp_path, scale="smoke", say=said.append) == record
     assert len(said) == 1
@@ -135,3 +136,12 @@ def test_the_verdict_follows_the_audit(hits, below, verdict):
     assert (
         Claim(text="", measure="", paper="", protocol=protocol, audit=audit, bound=0.5, below=below).verdict == verdict
     )
+
+
+@pytest.mark.parametrize(("seeds", "verdict"), [(1, "no verdict"), (2, "no verdict"), (3, "holds"), (None, "holds")])
+def test_a_training_method_needs_three_seeds_for_a_verdict(seeds, verdict):
+    gain = (Outcomes.of([[1.0] * 100]) - Outcomes.of([[0.0] * 100])).estimate
+    claim = Claim("It helps.", "The gain", "", gain, gain, seeds=seeds)
+    study = Study(name="", title="", scale="", departures=[], claims=[claim], tables=[], plots=[])
+    assert (claim.verdict, study.conclusions()) == (verdict, ["It helps."] * (verdict == "holds"))
+    assert ("p =" in study.markdown()) == (seeds is None)

@@ -11,7 +11,8 @@ from unfooled.reporting.pages import render
 from unfooled.runtime.files import write_atomically
 from unfooled.runtime.records import Versioned
 
-Verdict = Literal["holds", "fails", "too close to tell"]
+Verdict = Literal["holds", "fails", "too close to tell", "no verdict"]
+FEWEST_SEEDS = 3  # behind a verdict on a training method
 
 
 def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -39,8 +40,19 @@ class Estimate:
     p_value: float | None = None
 
     def __str__(self) -> str:
+        return self.spelled(with_test=True)
+
+    def spelled(self, with_test: bool) -> str:
+        """Write the figure with its interval.
+
+        Args:
+            with_test: Whether to add the p-value. It is about two given networks, and not about how they were trained.
+
+        Returns:
+            The text, in percent.
+        """
         value, low, high = (f"{100 * each:{'+' * self.change}.1f}" for each in (self.value, self.low, self.high))
-        test = "" if self.p_value is None else f", p = {self.p_value:.2g}"
+        test = "" if self.p_value is None or not with_test else f", p = {self.p_value:.2g}"
         return f"{value} ({low} to {high}{test})"
 
 
@@ -56,6 +68,8 @@ class Claim:
         audit: The quantity as measured with the audit, if the claim is about robustness within a radius.
         bound: The value that the quantity is compared with.
         below: Whether the quantity is claimed to lie below the bound, and not above it.
+        seeds: For a claim about a training method, how many networks were trained with it. It is None for a claim about
+            a defence around one given network.
     """
 
     text: str
@@ -65,6 +79,7 @@ class Claim:
     audit: Estimate | None = None
     bound: float = 0
     below: bool = False
+    seeds: int | None = None
 
     def verdict_by(self, estimate: Estimate) -> Verdict:
         """Test the claim with one measurement.
@@ -74,7 +89,10 @@ class Claim:
 
         Returns:
             "holds" or "fails" if its whole interval lies on one side of the bound, and otherwise "too close to tell".
+            A training method gets "no verdict" with fewer than three seeds, which can't show how much runs differ.
         """
+        if self.seeds is not None and self.seeds < FEWEST_SEEDS:
+            return "no verdict"
         if estimate.low <= self.bound <= estimate.high:
             return "too close to tell"
         return "holds" if (estimate.high < self.bound) == self.below else "fails"
@@ -176,11 +194,24 @@ class Study(Versioned):
         """Count the verdicts.
 
         Returns:
-            A sentence that says how many claims hold, fail or are too close to tell.
+            A sentence that says how many claims hold, fail, are too close to tell or have too few seeds.
         """
         count = [claim.verdict for claim in self.claims].count
-        holds, fails, undecided = (f"“{verdict}” for {count(verdict) or 'none'}" for verdict in get_args(Verdict))
-        return f"The study tests {len(self.claims)} claims. The verdict is {holds}, {fails} and {undecided}."
+        holds, fails, undecided = (f"“{verdict}” for {count(verdict) or 'none'}" for verdict in get_args(Verdict)[:3])
+        text = f"The study tests {len(self.claims)} claims. The verdict is {holds}, {fails} and {undecided}."
+        if unjudged := count("no verdict"):
+            text += f" There is no verdict on {unjudged} of them, as a training method needs {FEWEST_SEEDS} seeds."
+        return text
+
+    def conclusions(self) -> list[str]:
+        """Sum up what the study has settled.
+
+        Returns:
+            A sentence for each claim that holds, and then for each that fails.
+        """
+        held = [claim.text for claim in self.claims if claim.verdict == "holds"]
+        failed = (claim.text for claim in self.claims if claim.verdict == "fails")
+        return [*held, *(f"It is not true that {text[0].lower()}{text[1:]}" for text in failed)]
 
     def claim_rows(self) -> list[tuple[str, ...]]:
         """Put the claims into a table.
@@ -192,8 +223,10 @@ class Study(Versioned):
         for claim in self.claims:
             own = claim.verdict_by(claim.protocol)
             verdict = claim.verdict if own == claim.verdict else f"{claim.verdict} (by the paper's method: {own})"
+            verdict += f" ({claim.seeds} seed{'s' * (claim.seeds != 1)})" * (claim.verdict == "no verdict")
             test = f"{claim.measure} must be {'below' if claim.below else 'above'} {100 * claim.bound:g}."
-            rows.append((claim.text, test, claim.paper, str(claim.protocol), str(claim.audit or ""), verdict))
+            figures = (each and each.spelled(with_test=claim.seeds is None) for each in (claim.protocol, claim.audit))
+            rows.append((claim.text, test, claim.paper, *(each or "" for each in figures), verdict))
         return rows
 
     def markdown(self) -> str:
@@ -205,8 +238,9 @@ class Study(Versioned):
         command = f"Its command is `unfooled reproduce {self.name} --scale {self.scale} --out DIR`."
         table = _markdown_table(self.CLAIM_COLUMNS, self.claim_rows())
         setting = "### The setting\n\n" + "\n".join(f"- {each}" for each in self.departures)
-        parts = f"## {self.title}", self.introduction, f"{self.summary()} {command}", table, setting
-        return "\n\n".join(parts) + "\n"
+        conclusions = "\n".join(f"- {each}" for each in self.conclusions())
+        parts = f"## {self.title}", f"{self.summary()} {command}", conclusions, self.introduction, table, setting
+        return "\n\n".join(filter(None, parts)) + "\n"
 
     def save(self, folder: Path, pictures: Mapping[str, bytes]) -> None:
         """Write `study.json`, `verdicts.md`, `figures.md`, `report.html`, and a PNG file for each plot and picture.

@@ -1,6 +1,7 @@
 """Moskovitz 2018: do feedback alignment and recurrent attention resist adversarial examples?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -129,7 +130,10 @@ class Analysis(BaseAnalysis):
         return Outcomes.of([columns[column] for columns in own if column in columns])
 
     def claims(self) -> Iterator[Claim]:
-        """Test the paper's claims."""
+        """Test the paper's claims, which are all about training methods."""
+        return (replace(claim, seeds=self.scale.seeds) for claim in self._claims())
+
+    def _claims(self) -> Iterator[Claim]:
         for (data, kind), accuracy in PAPER_CLEAN.items():
             eps, subject, clean = CLAIMED_AT[data], f"On {data}, {kind}", self.of(data, kind, "clean")
             white, black, audited = (self.of(data, kind, column, eps) for column in ("white", "black", "audit"))

@@ -17,8 +17,8 @@ from unfooled.studies.scales import Scale
 TITLE = "Do the defences add up?"
 INTRODUCTION = """\
 This study tests feedback alignment, recurrent attention, the kernel vote and adversarial training, alone and together.
-A system is named by its parts: “CNN + vote” is a CNN with the kernel vote around it. The study repeats no paper, so the
-“paper's method” here is a simple baseline: 10 steps of BIM, an iterated attack with the true gradient. Where
+The tables name a system by its parts: “CNN + vote” is a CNN with the kernel vote around it. The study repeats no paper,
+so the “paper's method” here is a simple baseline: 10 steps of BIM, an iterated attack with the true gradient. Where
 there is a vote, BIM sees only the network inside it."""
 
 THREAT = uf.Linf(0.1)  # undefended networks keep some accuracy here, so that a gain or a loss can show
@@ -30,7 +30,19 @@ VOTES = [system for system in SYSTEMS if VOTE in system]
 name_of = " + ".join
 
 
-def network(scale: Scale, system: System) -> Network:
+def in_words(system: System) -> str:
+    """Name a system's network, without any vote, as a sentence would."""
+    kind = "CNN" if "CNN" in system else "attention network"
+    name = f"an adversarially trained {kind}" if ROBUST in system else f"an ordinarily trained {kind}"
+    return f"{name} that learns by feedback alignment" if FA in system else name
+
+
+def seeds_of(scale: Scale, system: System) -> range:
+    """List the seeds of a system's networks. A vote is no training method, and slow, so it gets one network."""
+    return range(1 if VOTE in system else scale.seeds)
+
+
+def network(scale: Scale, system: System, seed: int = 0) -> Network:
     """Describe the network inside a system."""
     attends = "attention" in system
     recipe = {"epochs": scale.combined_epochs * (2 if attends else 1), "smoothed": not attends, "learning_rate": 3e-3}
@@ -38,7 +50,7 @@ def network(scale: Scale, system: System) -> Network:
     recipe |= {"ramp": 0} if objective else {}  # this radius is small enough to train at from the start
     model, sizes = ("attention", {}) if attends else ("cnn", {"width": scale.combined_width})
     rule = "fa" if FA in system else None
-    return Network(model, scale.digits, 0, rule, objective, sizes, recipe, scale.trained_on, cost=4 if objective else 1)
+    return Network(model, scale.digits, seed, rule, objective, sizes, recipe, scale.trained_on, 4 if objective else 1)
 
 
 def choose_settings(cache: StudyCache, scale: Scale, net: nn.Module, _x: Tensor, _y: Tensor) -> dict[str, list[Any]]:
@@ -85,10 +97,12 @@ def steps(cache: StudyCache, scale: Scale) -> list[Step]:
     """Plan the choice of settings, the attacks on each system, and the timing."""
     choices = {system: settings_step(cache, scale, system) for system in VOTES}
     planned, nets = list(choices.values()), [network(scale, system) for system in SYSTEMS]
-    for system, net in zip(SYSTEMS, nets, strict=True):
+    for system in SYSTEMS:
         passes = 600 * scale.transform_steps if VOTE in system else 600 if "attention" in system else 60
         measure, after = partial(attack, cache, scale, system), [choices[system]] if VOTE in system else []
-        planned.append(Step(name_of(system), [net], scale.combined_images, passes, measure, after=after))
+        for seed in seeds_of(scale, system):
+            name, net = f"{name_of(system)}, seed {seed}", network(scale, system, seed)
+            planned.append(Step(name, [net], scale.combined_images, passes, measure, after=after))
     timing, passes = partial(time_all, cache, scale), 200 * scale.transform_steps
     cost = Step("cost", nets, scale.combined_images, passes, timing, False, list(choices.values()), alone=True)
     return [*planned, cost]
@@ -97,25 +111,29 @@ def steps(cache: StudyCache, scale: Scale) -> list[Step]:
 class Analysis(BaseAnalysis):
     """Turns the results of the steps into what the study's pages show."""
 
-    def of(self, system: System, column: str) -> Outcomes:
-        """Take one column of one system's results."""
-        return Outcomes.of([self.results[name_of(system)][column]])
+    def of(self, system: System, column: str, seeds: range | None = None) -> Outcomes:
+        """Take one column of one system's results, for some `seeds` or for all."""
+        names = (f"{name_of(system)}, seed {seed}" for seed in seeds or seeds_of(self.scale, system))
+        return Outcomes.of([self.results[name][column] for name in names])
 
     def _costs(self) -> list[float]:
         return [seconds / self.results["cost"]["seconds"][0] for seconds in self.results["cost"]["seconds"]]
 
     def _gain(self, text: str, first: System, second: System) -> Claim:
-        bim, audit = ((self.of(first, column) - self.of(second, column)).estimate for column in ("bim", "audit"))
-        return Claim(text, f"The gain in accuracy under attack at {THREAT}", "not tested", bim, audit)
+        seeds, measure = seeds_of(self.scale, first), f"The gain in accuracy under attack at {THREAT}"
+        bim, audit = ((self.of(first, name) - self.of(second, name, seeds)).estimate for name in ("bim", "audit"))
+        return Claim(text, measure, "not tested", bim, audit, seeds=None if VOTE in first else len(seeds))
 
     def claims(self) -> Iterator[Claim]:
         """Test whether each defence adds to the system without it."""
         for system in SYSTEMS:
             if FA in system or VOTE in system:
-                added, subject = (VOTE, "The vote") if VOTE in system else (FA, "Feedback alignment")
-                without = tuple(part for part in system if part != added)
-                yield self._gain(f"{subject} makes “{name_of(without)}” more robust.", system, without)
-        yield self._gain("Adversarial training makes “CNN” more robust.", ("CNN", ROBUST), ("CNN",))
+                without = tuple(part for part in system if part != (VOTE if VOTE in system else FA))
+                text = f"Feedback alignment makes {in_words(without)} more robust."
+                if VOTE in system:
+                    text = f"The vote adds robustness to the one network tested, {in_words(without)}."
+                yield self._gain(text, system, without)
+        yield self._gain("Adversarial training makes a CNN more robust.", ("CNN", ROBUST), ("CNN",))
         for more, when in ((), "neither is"), ((ROBUST,), "both are"):
             text = f"Attention is more robust than the CNN when {when} trained adversarially."
             yield self._gain(text, ("attention", *more), ("CNN", *more))
@@ -145,7 +163,8 @@ class Analysis(BaseAnalysis):
     def departures(self) -> Iterator[str]:
         """Describe the setting."""
         scale = self.scale
-        yield f"The data set is {scale.digits}, with one seed and {scale.combined_images:,} test images."
+        yield f"The data set is {scale.digits}, with {scale.combined_images:,} test images."
+        yield f"Each network is trained with {scale.seeds} seed(s), and each vote is put around the first of them."
         yield f"The CNN has width {scale.combined_width} and trains for {scale.combined_epochs} epochs."
         yield "The attention network trains for twice as many epochs. Adversarial training is by PGD."
         yield f"The audit's effort is {scale.effort}."

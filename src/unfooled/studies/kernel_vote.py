@@ -67,20 +67,26 @@ class Analysis(BaseAnalysis):
 
     def claims(self) -> Iterator[Claim]:
         """Test the paper's claims."""
-        yield self._between("The vote adds to the robustness of adversarial training.", DEEP, NONE, "+1.8")
-        yield self._between("After that training, deep layers vote better than early ones.", DEEP, EARLY, "+2.0")
+        yield self._between("The vote makes the adversarially trained network more robust.", DEEP, NONE, "+1.8")
+        yield self._between("On that network, deep layers vote better than early ones.", DEEP, EARLY, "+2.0")
         yield self._between("A kernel of degree 2 does not improve that vote.", SQUARED, DEEP, "-0.8", 0.01, below=True)
-        text = "After adversarial training, the deep-layer vote does worse against CW with a larger κ."
+        text = "On the adversarially trained network, the vote does worse when the CW attack demands a larger margin."
         change = self.of(ADVERSARIAL, DEEP, "CW κ=5") - self.of(ADVERSARIAL, DEEP, "CW κ=0")
-        yield Claim(text, "In scenario B, the accuracy at κ = 5 minus that at 0", "-30.9", change.estimate, below=True)
-        text = "After adversarial training, the deep-layer vote costs little clean accuracy."
+        yield Claim(
+            text,
+            "In scenario B, the deep-layer vote's accuracy at κ = 5 minus that at 0",
+            "-30.9",
+            change.estimate,
+            below=True,
+        )
+        text = "On the adversarially trained network, the vote costs little clean accuracy."
         change = self.of(ADVERSARIAL, DEEP, "clean") - self.of(ADVERSARIAL, NONE, "clean")
         yield Claim(text, "The clean accuracy with the vote minus that without", "-2.4", change.estimate, bound=-0.05)
-        text = "After standard training, the early-layer vote undoes a weak attack that does not know of it."
-        measure = "The vote's accuracy under DeepFool in scenario A, minus the network's clean accuracy,"
+        text = "On the ordinarily trained network, the vote undoes a weak attack that does not know of it."
+        measure = "The early-layer vote's accuracy under DeepFool in scenario A, minus the network's clean accuracy,"
         change = self.of(PLAIN, EARLY, "DeepFool", "A") - self.of(PLAIN, NONE, "clean")
         yield Claim(text, measure, "-3.1", change.estimate, bound=-0.1)
-        text = "After standard training, an attacker who knows of that vote defeats it."
+        text = "On the ordinarily trained network, an attacker who knows of the vote defeats it."
         bim, audit = (self.of(PLAIN, EARLY, name).estimate for name in (MAIN, AUDIT))
         yield Claim(text, "The vote's accuracy at L∞ 8/255 in scenario B", "0.0", bim, audit, bound=0.25, below=True)
 
@@ -144,6 +150,7 @@ class Analysis(BaseAnalysis):
         """Describe the setting, and how it differs from the paper's."""
         scale = self.scale
         return [
+            "Each network is trained once, so the verdicts are about these two networks, and not about their training.",
             f"The data set is {scale.objects}. Validation images come from the training set, not from the test set.",
             f"ResNet-18 has width {scale.width} (in the paper, 64). With AdamW, standard training takes "
             f"{scale.epochs[0]} epochs, and adversarial training {scale.epochs[1]} epochs of free TRADES, which "

@@ -14,7 +14,8 @@ class Scale:
         objects: The data set that is used where a paper uses CIFAR-10.
         effort: The effort of every audit.
         trained_on: How many training images to use, or None for all.
-        seeds: In `bio`, how many networks of each kind are trained.
+        seeds: In `bio` and `combined`, how many networks of each kind are trained. A verdict on a training method needs
+            three. Each vote is put around the first network only.
         table1_steps: In `bio`, the training steps of the paper's CNNs, on the digits and on the objects.
         attention_steps: In `bio`, the training steps of the attention network.
         attacked: In `bio`, the number of test images for FGSM, brightening and rotation.
