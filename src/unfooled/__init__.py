@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from unfooled.threats import L0, L1, L2, Linf, Patch, Threat
     from unfooled.training import train
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = ["audit", "certify", "compare", "defend", "evaluate", "predict", "train"]
 __all__ += ["export", "load", "open_model", "save"]
 __all__ += ["L0", "L1", "L2", "InputError", "Linf", "Patch", "Report", "Threat"]

@@ -157,10 +157,18 @@ def test_defend_says_when_there_is_no_gain(run, digits, tmp_path):
     options = "--eps 0.3 --validation 4 --limit 6 --effort quick --set steps=1 --set layers=features.0,features.2"
     status, out, _ = run(f"defend NET --data mnist-5k {options} --out v")
     assert (status, "No gain" in out, "defended" in out) == (0, True, True)
+    assert all(column in out for column in uf.reporting.wording.TRIAL_COLUMNS)
     assert uf.load("v").transformation.layers == ("features.0", "features.2")
     (tmp_path / "a.png").write_bytes(png(digits.test.images[1]))
     assert run("predict v a.png --plot vote.png")[1].startswith("a.png\t1\t")
     assert (tmp_path / "vote.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_defend_with_smoothing_gives_a_model_that_can_be_certified(run):
+    options = "--norm l2 --eps 0.1 --validation 8 --limit 6 --effort quick --set sigma=0.1 --set draws=16"
+    assert run(f"defend NET --data mnist-5k --with smoothing {options} --out s")[0] == 0
+    status, out, _ = run("certify s --data mnist-5k --eps 0.1 --limit 6 --draws 200 --json")
+    assert (status, uf.load("s").sigma, json.loads(out)["certified_accuracy"] >= 0.5) == (0, 0.1, True)
 
 
 def test_ctrl_c_leaves_a_page(run, tmp_path, monkeypatch):

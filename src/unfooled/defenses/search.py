@@ -181,12 +181,12 @@ class _Search:
         return trial
 
     def filters(self, kind: type[Wrapper], fixed: Mapping[str, Any]) -> tuple[Wrapper, Trial]:
-        name, values = CHOICES[kind.name]
-        if unknown := fixed.keys() - {name}:
-            raise InputError(f"{kind.name} has no setting {min(unknown)!r}. It has: {name}.")
+        (name, values), known = CHOICES[kind.name], kind(self.net).settings
+        if unknown := fixed.keys() - known.keys():
+            raise InputError(f"{kind.name} has no setting {min(unknown)!r}. It has: {', '.join(known)}.")
         results = []
-        for value in [fixed[name]] if fixed else values:
-            model = kind(self.net, **{name: value})
+        for value in [fixed[name]] if name in fixed else values:
+            model = kind(self.net, **{**fixed, name: value})
             clean = self._correct(model, self.x)
             random = not torch.equal(predict(model, self.x[:2]), predict(model, self.x[:2]))
             adaptive = self._attack(model, EOT(model, 4) if random else model)
