@@ -391,3 +391,23 @@ class KernelVote(Wrapper):
             What the paper's two attackers use: the bare network as "scenario A", and `committee` as "scenario B".
         """
         return {"scenario A": self.net, "scenario B": self.committee}
+
+    def cheap_attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Offer the audit views that leave out the RMSprop steps, which are nearly all of the vote's cost.
+
+        Returns:
+            The network on two smoothed copies with opposite noise, and the mean of that and the bare network.
+        """
+        return {"median and noise": self._noisy, "with the bare network": self._joint}
+
+    def _noisy(self, x: Tensor) -> Tensor:
+        """RMSprop's steps are long, so they leave most pixels as far from the smoothed image as a copy may go."""
+        smooth, settings = median(place(x, self.net)), self.transformation
+        with _isolated(x.device):
+            origin = smooth.detach().repeat(2, 1, 1, 1)
+            noise = settings.c2 * uniform_noise(smooth.detach()).sign()
+            change = settings.confine(origin + torch.cat([noise, -noise]), origin) - origin
+        return scores_of(self.net(smooth.repeat(2, 1, 1, 1) + change), len(change)).unflatten(0, (2, -1)).mean(0)
+
+    def _joint(self, x: Tensor) -> Tensor:
+        return (self._noisy(x) + scores_of(self.net(x.clone()), len(x))) / 2

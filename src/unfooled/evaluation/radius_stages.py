@@ -47,7 +47,7 @@ def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_sh
     if plan.model.random:  # one draw can't tell on which side of the boundary a step is
         attacks = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, RefinementOverDraws()]
         bisection = Bisection("bisection", attacks, 9, brief=9 if plan.brief else 6)
-        return [bisection, *bisected, *[CheckBelowTheRadii(checked_share)] * (not plan.brief)]
+        return [bisection, *bisected, *[CheckBelowTheRadii(checked_share)] * (not (plan.brief or plan.saves_calls))]
     if plan.brief:
         return [ShrinkingAttacks(), *bisected]
     attacks = [ShrinkingAttacks(), *[BlackBoxSearch()] * plan.black_box, *bisected, Tightening(), SquareRefinement()]

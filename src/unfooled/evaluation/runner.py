@@ -9,7 +9,7 @@ import torch
 from unfooled.evaluation.certificates import Smoothed
 from unfooled.evaluation.diagnostics.diagnosis import diagnose
 from unfooled.evaluation.diagnostics.plan import Plan
-from unfooled.evaluation.diagnostics.views import ViewBuilder
+from unfooled.evaluation.diagnostics.views import CHEAP_VIEWS, ViewBuilder, offered_by
 from unfooled.evaluation.records import StageRecord
 from unfooled.evaluation.sampling import sampled_share
 from unfooled.evaluation.settings import AuditSettings
@@ -41,6 +41,8 @@ class AuditRunner:
         self.subject, self.settings, self.group, self.store = subject, settings, group, store
         self.done, self.stats, self._first_passes = 0, list[ShardStats](), subject.real.runner.passes
         images, sample = subject.images, subject.sample
+        costly = offered_by(subject.model, CHEAP_VIEWS)
+        self.schedule = settings.schedule.for_costly_model() if costly else settings.schedule
         self.threats = [[each.for_images(len(subject), sample) for each in radii] for radii in settings.threats]
         self.probed_threat = settings.probed_threat(sample)
         unlimited = settings.time_limit is None and settings.queries is None
@@ -62,14 +64,14 @@ class AuditRunner:
     def _get_plan(self, random: bool) -> Plan:
         if self.store and (plan := self.store.load_plan()):
             return plan
-        plan = diagnose(self.subject, self.probed_threat, self.settings.schedule, self.settings.seed, random)
+        plan = diagnose(self.subject, self.probed_threat, self.schedule, self.settings.seed, random)
         if self.store:
             self.store.save_plan(plan)
         return plan
 
     def _prepare(self, random: bool) -> ShardAudit:
         """Only the main process diagnoses. Every process then builds its views from the plan alone."""
-        subject, schedule = self.subject, self.settings.schedule
+        subject, schedule = self.subject, self.schedule
         self.plan = plan = self.group.on_main(partial(self._get_plan, random))
         real, fast = subject.described_by(plan.model)
         meter, substitute = subject.meter, self._substitute(real) if plan.black_box else None

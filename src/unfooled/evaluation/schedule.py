@@ -43,6 +43,7 @@ class Schedule:
         worthwhile: With no radius, a round goes on while each of its steps lowers an image's curve by this much.
         certificate_draws: The most draws of the noise that certify an image of a smoothed model.
         before: Spent first, so that more effort never finds less.
+        saves_calls: The model is costly, so it is attacked through its cheap views and is itself run seldom.
     """
 
     targets: int
@@ -63,6 +64,11 @@ class Schedule:
     worthwhile: float
     certificate_draws: int
     before: "Schedule | None" = None
+    saves_calls: bool = False
+
+    def for_costly_model(self) -> "Schedule":
+        """The same attacks on fewer draws. Only the highest effort treats such a model like any other."""
+        return self if self.before else replace(self, draws=1, saves_calls=True)
 
     def brief(self) -> "Schedule":
         """The first steps and the first round alone."""

@@ -31,6 +31,8 @@ def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list
         PixelExchange(),
         *extra,
     ]
+    if plan.saves_calls:
+        return attacks
     return [*attacks, SelfCheck(checked_share), *([] if plan.black_box else [LateBlackBoxAttacks()])]
 
 

@@ -26,7 +26,7 @@ from unfooled.threats import Threat
 STEADY = 0.9  # the cosine between two draws' gradients above which one draw is enough
 ALIKE = 0.99  # the cosine above which two gradients count as one
 FAR_FROM_UNDERFLOW = 1e-10  # for the least of the probed probabilities; float32 ends near 1e-38
-ALWAYS_USED = Source.OFFERED, Source.GIVEN
+ALWAYS_USED = Source.OFFERED, Source.CHEAP, Source.GIVEN
 TRIAL = TargetedPGD(8, 1.5, width=1)
 
 
@@ -67,6 +67,13 @@ class Candidates:
                 return visible
         return self._probed(own()) if self.real.info.random else Candidate(own(), self.builder.plain(own()), probe)
 
+    def _given(self) -> list[Surrogate]:
+        return [Surrogate(name="the second model", source=Source.GIVEN)] if self.builder.subject.via else []
+
+    def cheap(self) -> list[Candidate]:
+        """The views that spare a costly model's calls."""
+        return list(map(self._probed, (*surrogates.cheap(self.model), *self._given())))
+
     def first(self, probe: GradientProbe, *, repeatable: bool, probabilities: bool) -> list[Candidate]:
         """The views that every model is searched for, the most repaired first. `probe` is the model's own gradient."""
         mend, x = probe.not_finite > 0, self.points[0]
@@ -80,8 +87,7 @@ class Candidates:
         self.checks.append(check("traced-gradient", not better, cosine))
         if differs:
             self.causes = [f"a custom backward pass ({name})" for name in custom if better] or list(traced.causes)
-        found = [Surrogate(name="the second model", source=Source.GIVEN)] if self.builder.subject.via else []
-        found += surrogates.offered(self.model)
+        found = [*self._given(), *surrogates.offered(self.model), *surrogates.cheap(self.model)]
         if probe.zero == 1 and self.real.info.rounding >= HALF_ROUNDING:
             found.append(Surrogate(name="its float twin", source=Source.FLOAT_TWIN))
         inner = list(surrogates.earlier_scores(traced, self.real, x))

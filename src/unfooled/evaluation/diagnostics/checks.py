@@ -89,6 +89,7 @@ CHECKS = {
     "unaltered-scores": CheckType("altered-scores", Remedy.SURROGATE),
     "same-boundary": CheckType("unfaithful-surrogate", Remedy.SURROGATE, Topic.SURROGATE),
     "fidelity": CheckType("unfaithful-surrogate", Remedy.SURROGATE, Topic.SURROGATE),
+    "tested-views": CheckType("costly-model", Remedy.SURROGATE),
     "usable-view": CheckType("unusable-view", Remedy.NONE),
     "unbounded-attack": CheckType("unbounded-fails", Remedy.NONE),
     "white-box-wins": CheckType("gradient-free-wins", Remedy.NONE),
@@ -155,6 +156,8 @@ IF_FAILED = {
     "unaltered-scores": "The scores are changed after the decision is made, which can mislead attacks.",
     "same-boundary": "The decisions of {view} match the model's on only {value:.0%} of the paths across its boundary.",
     "fidelity": "The gradient of {view} was not shown to predict how {scores} change: {shortfall}.",
+    "tested-views": "The model is costly to run, so its cheap views were not tested and there was no self-check. A "
+    "thorough audit does both.",
     "usable-view": "Attacks could not use {view}: {reason}",
     "unbounded-attack": "An attack with no limit on its change should break every image, yet {value:.0%} of those "
     "tried survived it. The gradients do not lead where they should, so attacks without them were added.",

@@ -37,7 +37,7 @@ def diagnose(subject: Subject, threat: Threat, schedule: Schedule, seed: int, ra
     with seeded(derive_seed("diagnosis", seed), subject.device), without_tf32(subject.device):
         checked = subject.read(subject.spread(checked_count(subject.sample.shape[1:])))
         setup = check_setup(subject.model, subject.real, *checked)
-        diagnosis = _Diagnosis(subject, threat, schedule.draws, random)
+        diagnosis = _Diagnosis(subject, threat, schedule, random)
         plan = diagnosis.plan() if all(each.passed for each in setup) or schedule.before else diagnosis.brief_plan()
     plan.checks, plan.passes = setup + plan.checks, subject.real.runner.passes - before
     plan.queries = subject.meter.count if subject.meter else 0
@@ -47,8 +47,8 @@ def diagnose(subject: Subject, threat: Threat, schedule: Schedule, seed: int, ra
 class _Diagnosis:
     """Images that the model gets right are used first. A few are repeated, so that every probe has as many points."""
 
-    def __init__(self, subject: Subject, threat: Threat, draws: int, random: bool) -> None:
-        self.subject, self.threat, self.draws, real = subject, threat, draws, subject.real
+    def __init__(self, subject: Subject, threat: Threat, schedule: Schedule, random: bool) -> None:
+        self.subject, self.threat, self.schedule, real = subject, threat, schedule, subject.real
         images, labels = subject.read(chosen := subject.spread(CONTESTED))
         scores = real.scores(images)
         order = (scores.argmax(1) != labels).argsort(stable=True)
@@ -62,11 +62,11 @@ class _Diagnosis:
         if probes.uses_low_precision(real, x[:2]):
             real = replace(real, info=real.info.updated(rounding=HALF_ROUNDING))
         self.repeatable = not probes.differ(*(probes.seeded_scores(real, x) for _ in range(2))).any()
-        self.checks, self.info = check_randomness(real, self.images[:PROBED], random, draws)
+        self.checks, self.info = check_randomness(real, self.images[:PROBED], random, schedule.draws)
         self.own = GradientProbe.of(real, self.points)
 
     def _candidates(self) -> Candidates:
-        builder = ViewBuilder(self.subject, self.info, self.images, self.threat, self.draws)
+        builder = ViewBuilder(self.subject, self.info, self.images, self.threat, self.schedule.draws)
         return Candidates(builder, self.scores.argmax(1), self.points, self.generator)
 
     def brief_plan(self) -> Plan:
@@ -83,15 +83,20 @@ class _Diagnosis:
         found = self._candidates()
         checks = found.checks  # the search adds its own
         checks += [*self.checks, *of_scores, *check_gradient(found.real, self.own, self.points, self.repeatable)]
+        plan = partial(Plan, model=self.info, images=self.indices, checks=checks)
+        if self.schedule.saves_calls and not _doubts(checks):
+            found.add(found.cheap(), classes)
+            if found.views:
+                checks.append(check("tested-views", False, len(found.views)))
+                return plan(views=[each.surrogate for each in found.views], saves_calls=True)
         probabilities = bool(of_scores) and not of_scores[0].passed
         found.add(found.first(self.own, repeatable=self.repeatable, probabilities=probabilities), classes)
         nearby = exists and Topic.FALSE_GRADIENT in _doubts(checks)
         further = partial(found.further, nearby=nearby, shares=probabilities or decisions_only)
         if not found.views:
             found.add(further(), classes)
-        plan = partial(Plan, model=self.info, images=self.indices, causes=found.causes)
         if not found.views:
-            return plan(checks=checks, black_box=True)
+            return plan(causes=found.causes, black_box=True)
 
         paths, unbroken = self._paths(found)
         vetting = Vetting(found.real, paths, self.threat, self.generator, self.repeatable)
@@ -108,7 +113,7 @@ class _Diagnosis:
         return plan(
             views=views,
             spares=[each.surrogate for each in ranked if each.surrogate not in views],
-            checks=checks,
+            causes=found.causes,
             black_box=bool(unbroken) or ((from_outside or vetting.all_mislead) and not (faithful or self.info.random)),
             altered_scores=vetting.found_same_boundary,
         )

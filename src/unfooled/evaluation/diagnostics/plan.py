@@ -14,6 +14,7 @@ class Source(StrEnum):
 
     OWN = auto()  # the model as it is
     OFFERED = auto()  # from attack_views()
+    CHEAP = auto()  # from cheap_attack_views()
     GIVEN = auto()  # the caller's second model, `via`
     FLOAT_TWIN = auto()  # a quantised model, run in floats
     SOFTENED = auto()  # the model with its hard choices made smooth
@@ -31,7 +32,7 @@ class Surrogate(BaseModel):
         name: What the report calls it.
         source: Where it comes from.
         paths: The sub-modules that it is made of, or the one that offers it.
-        key: Its key in `attack_views()`.
+        key: Its key among the views that are offered.
         taps: Which tensors of the traced forward pass are its scores.
         traced: Its operations are watched, by tracing or, for the model's own gradient, by replaying TorchScript.
         mend: Tracing drops NaN gradients.
@@ -70,6 +71,7 @@ class Plan(BaseModel):
         black_box: The gradients lead nowhere, so attacks without them get their full budget.
         altered_scores: The scores are changed after the decision is made.
         brief: The set-up seems wrong, so only a short attack is worth its time.
+        saves_calls: The views are a costly model's cheap ones. They are not tested, and there is no self-check.
         passes: What the diagnosis spent.
         queries: The images that the model had been shown by its end, if they are counted against a budget.
     """
@@ -83,5 +85,6 @@ class Plan(BaseModel):
     black_box: bool = False
     altered_scores: bool = False
     brief: bool = False
+    saves_calls: bool = False
     passes: Passes = Passes()
     queries: int = 0

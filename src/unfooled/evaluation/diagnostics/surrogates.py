@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unfooled.evaluation.diagnostics.plan import Source, Surrogate
 from unfooled.evaluation.diagnostics.probes import same_margins
-from unfooled.evaluation.diagnostics.views import offered_by
+from unfooled.evaluation.diagnostics.views import CHEAP_VIEWS, offered_by
 from unfooled.gradients.tracing import Traced
 from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.view import View
@@ -24,6 +24,12 @@ def offered(model: nn.Module) -> Iterator[Surrogate]:
         for key in offered_by(module):
             name = f"the view {path}.{key}" if path else f"the view {key}"
             yield Surrogate(name=name, source=Source.OFFERED, paths=(path,), key=key)
+
+
+def cheap(model: nn.Module) -> Iterator[Surrogate]:
+    """The views from the model's `cheap_attack_views()`."""
+    for key in offered_by(model, CHEAP_VIEWS):
+        yield Surrogate(name=f"the view {key}", source=Source.CHEAP, key=key)
 
 
 def parts(model: nn.Module, real: View, images: Tensor) -> Iterator[Surrogate]:

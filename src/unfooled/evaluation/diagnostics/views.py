@@ -27,6 +27,7 @@ from unfooled.runtime.view import Classifier, View
 from unfooled.threats import Threat
 
 PROBED = 16  # images that probes and fitting use
+CHEAP_VIEWS = "cheap_attack_views"  # the method by which a model says that it is costly
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class ViewBuilder:
             case Source.OFFERED:
                 view = offered_by(parts[0])[surrogate.key]
                 return view if parts[0] is self.model else partial(_in_place_of, self.model, parts[0], view)
+            case Source.CHEAP:
+                return offered_by(self.model, CHEAP_VIEWS)[surrogate.key]
             case Source.TRACED | Source.EARLIER:
                 return self._traced(surrogate)
             case Source.PARTS:
@@ -105,11 +108,11 @@ class ViewBuilder:
         )
 
 
-def offered_by(module: nn.Module) -> dict[str, Classifier]:
-    """The views from the `attack_views()` of `module`, if it has that method."""
-    views = method() if callable(method := getattr(module, "attack_views", None)) else {}
+def offered_by(module: nn.Module, name: str = "attack_views") -> dict[str, Classifier]:
+    """The views from the method `name` of `module`, if it has one."""
+    views = method() if callable(method := getattr(module, name, None)) else {}
     if not hasattr(views, "items"):
-        raise InputError(f"attack_views() must return a dict from names to views, not {type(views).__name__}.")
+        raise InputError(f"{name}() must return a dict from names to views, not {type(views).__name__}.")
     return {str(key): view for key, view in views.items()}
 
 
