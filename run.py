@@ -17,13 +17,13 @@ WORKERS = "-n", str(min(os.cpu_count() or 1, 4)), "--dist", "worksteal"
 
 
 def set_up(extras: str) -> None:
-    wanted = (ROOT / "pyproject.toml").read_bytes() + (ROOT / "constraints.txt").read_bytes()
+    wanted = (ROOT / "pyproject.toml").read_bytes()
     stamp = ENVIRONMENT / f"installed{extras}"
     if stamp.exists() and stamp.read_bytes() == wanted:
         return
     print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", flush=True)
     venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    if subprocess.call([PYTHON, "-m", "pip", "install", "-q", "-c", "constraints.txt", "-e", f".{extras}"], cwd=ROOT):
+    if subprocess.call([PYTHON, "-m", "pip", "install", "-q", "-e", f".{extras}"], cwd=ROOT):
         sys.exit("The installation failed: see pip's message above.")
     stamp.write_bytes(wanted)
 

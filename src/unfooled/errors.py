@@ -3,16 +3,13 @@
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class InputError(ValueError):
     """Input that can't be used. The message names the cause."""
 
 
-def choose(what: str, name: str, options: Mapping[str, T]) -> T:
+def choose[T](what: str, name: str, options: Mapping[str, T]) -> T:
     """Look `name` up, or list what could have been named."""
     if name not in options:
         raise InputError(f"Unknown {what} {name!r}. Choose from: {', '.join(options)}.")

@@ -160,7 +160,6 @@ def test_a_graph_that_was_recorded_in_train_mode_keeps_its_buffers():
     assert snapshot(model) == before
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs PyTorch 2.9")
 def test_the_newer_switch_for_tf32_is_left_alone(plain):
     net, x, y, expected = plain
     with torch.backends.flags(fp32_precision="ieee"):

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -38,10 +38,7 @@ class BoundedState(AttackState):
     checked_cost: Tensor  # at the last look at the row's progress
 
 
-State = TypeVar("State", bound=BoundedState)
-
-
-class Bounded(Algorithm[State]):
+class Bounded[State: BoundedState](Algorithm[State]):
     """An algorithm that may drop an image when its margin falls too slowly to reach zero in the remaining steps."""
 
     least_steps = 0.2  # the share of the steps that every image gets

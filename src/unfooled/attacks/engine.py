@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -58,10 +58,7 @@ class AttackState:
         return taken
 
 
-State = TypeVar("State", bound=AttackState)
-
-
-class Algorithm(ABC, Generic[State]):
+class Algorithm[State: AttackState](ABC):
     """What makes one attack differ from another: its start, its loss, its step, and when an image is finished."""
 
     early_stop = False  # finish an image at its first adversarial example
@@ -122,7 +119,7 @@ class Found(NamedTuple):
     cost: Tensor
 
 
-def search(algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False) -> Found:
+def search[State: AttackState](algorithm: Algorithm[State], index: Tensor, *, repeats: bool = False) -> Found:
     """Run `algorithm` on the images `index`, and offer each image's best point to the judge.
 
     If `repeats`, an image may have several rows. No step waits for the device. Finished rows are masked, and are
@@ -156,7 +153,7 @@ def _store(found: Found, state: AttackState) -> None:
     found.cost.index_copy_(0, state.position, state.cost)
 
 
-class _Iteration(Generic[State]):
+class _Iteration[State: AttackState]:
     """One step, with the model's passes at the new points. On a GPU, uniform steps are replayed as a CUDA graph."""
 
     def __init__(self, algorithm: Algorithm[State], repeats: bool) -> None:

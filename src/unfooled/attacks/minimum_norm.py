@@ -1,7 +1,6 @@
 """What the attacks that seek the smallest change share."""
 
 import math
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +16,7 @@ class DistanceState(AttackState):
     distance: Tensor  # of `x` from the clean image
 
 
-State = TypeVar("State", bound=DistanceState)
-
-
-class MinimumNorm(Algorithm[State]):
+class MinimumNorm[State: DistanceState](Algorithm[State]):
     """An algorithm whose best point is the nearest adversarial example or, until there is one, the latest point."""
 
     def cost(self, state: State) -> Tensor:

@@ -8,7 +8,7 @@ the threat's. It therefore needs no useful gradient near the clean image, where 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, TypeVar, cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -91,9 +91,6 @@ class TargetedState(AttackState):
     damping: Tensor  # each pixel's share of the step size
 
 
-State = TypeVar("State", bound=TargetedState)
-
-
 def _patched(job: Job, threat: Threat, best: Tensor, origin: Tensor) -> Tensor:
     """`best` with a rectangle made lighter or darker than `origin`. Gradients alone can't leave a local optimum."""
     count, channels, height, width = best.shape
@@ -118,7 +115,7 @@ def _in_target_class(job: Job, state: TargetedState, answers: Tensor) -> Tensor:
     return where_images(nearest.isinf(), uniform_noise(state.origin, job.generator).abs_(), images[chosen])
 
 
-class TargetedSearch(Algorithm[State]):
+class TargetedSearch[State: TargetedState](Algorithm[State]):
     """A row's cost is its margin over its target class, or over the best class once the image is misclassified."""
 
     def __init__(self, job: Job, settings: TargetedPGD, targets: Tensor, answers: Tensor) -> None:

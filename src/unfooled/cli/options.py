@@ -9,14 +9,13 @@ from dataclasses import fields, is_dataclass
 from fractions import Fraction
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import unfooled as uf
 from unfooled.errors import InputError, choose
 
-T = TypeVar("T")
 DEFAULT_NORM, NORMS = "linf", "linf, l2, l1, l0 or patch."
 
 FORMS = (
@@ -121,7 +120,9 @@ def without_own_folders(text: str) -> str:
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
-def configured(what: str, name: str, kinds: dict[str, type[T]], flags: dict[str, str] | None = None, **given: Any) -> T:
+def configured[T](
+    what: str, name: str, kinds: dict[str, type[T]], flags: dict[str, str] | None = None, **given: Any
+) -> T:
     """Build the dataclass `name` from the settings that were given. `flags` maps a setting to its option's name."""
     kind: Any = choose(what, name.lower(), kinds)
     settings = {setting: value for setting, value in given.items() if value is not None}

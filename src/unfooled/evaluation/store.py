@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import safetensors.torch
 import torch
@@ -27,7 +27,6 @@ from unfooled.runtime.processes import ProcessGroup
 from unfooled.runtime.records import Versioned, digest
 
 VERSION, PLAN, SUBSTITUTE = "version of unfooled", "plan.json", "substitute.safetensors"
-V = TypeVar("V", bound=Versioned)
 
 
 class Run(Versioned):
@@ -93,7 +92,7 @@ class Store:
         return run
 
     @staticmethod
-    def _parse(kind: type[V], path: Path) -> V:
+    def _parse[V: Versioned](kind: type[V], path: Path) -> V:
         try:
             return kind.parse(path.read_bytes(), path)
         except InputError as error:

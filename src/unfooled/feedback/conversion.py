@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,8 +15,6 @@ from unfooled.feedback.layers import CONVERTED, FeedbackLayer
 from unfooled.feedback.rules import LAYERWISE, RULES, OutputError, direct_matrix
 from unfooled.runtime.modes import overridden
 from unfooled.runtime.seeding import derive_seed
-
-Net = TypeVar("Net", bound=nn.Module)
 
 # These scale each unit by itself, or look up a row. They have no matrix to transpose, so there is nothing to replace.
 UNITWISE = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.PReLU, nn.Embedding)
@@ -42,7 +40,7 @@ def _is_convertible(module: nn.Module) -> bool:
     return type(module) in CONVERTED and packed
 
 
-def convert(net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = None) -> Net:
+def convert[Net: nn.Module](net: Net, rule: str = "fa", *, seed: int = 0, output: str | None = None) -> Net:
     """Make every Linear, Conv and attention layer of a network learn by a feedback rule, in place.
 
     In train mode the backward pass then sends the error through feedback weights, B, in place of the layer's own

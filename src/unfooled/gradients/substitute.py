@@ -34,7 +34,7 @@ def substitute_network(shape: Sequence[int], classes: int) -> nn.Module:
     )
     width = features(torch.zeros(1, *shape)).shape[1]
     net = nn.Sequential(*features, nn.Linear(width, 192), nn.SiLU(), nn.Linear(192, classes))
-    return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return net.to(memory_format=torch.channels_last)
 
 
 def train_substitute(

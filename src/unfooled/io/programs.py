@@ -48,11 +48,15 @@ def open_program(prefix: str, path: Path) -> tuple[nn.Module, dict[str, Any]]:
         raise InputError(f"{path} is not {PREFIXES[prefix]}. {advice}")
     quiet = overridden([logging.getLogger("torch.export")], "disabled", True)
     with model_may_fail() as failures, warnings.catch_warnings(action="ignore"), quiet, path.open("rb") as file:
-        net, preparation = (torch.jit.load(file, "cpu"), {}) if prefix == "torchscript" else _exported(file)
+        net, preparation = _scripted(file) if prefix == "torchscript" else _exported(file)
         net = net if any(True for _ in net.parameters()) else _OnCpu(net)
         vars(net)["weights_used"] = str(path)
         return net, preparation
     raise InputError(f"{path} can't be read as {PREFIXES[prefix]}: {failures[0]}") from failures[0]
+
+
+def _scripted(file: IO[bytes]) -> tuple[nn.Module, dict[str, Any]]:
+    return torch.jit.load(file, "cpu"), {}  # type: ignore[attr-defined]
 
 
 def _exported(file: IO[bytes]) -> tuple[nn.Module, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,6 @@ from unfooled.runtime.seeding import seeded
 from unfooled.runtime.storage import Pixels
 
 Model = nn.Module | torch.export.ExportedProgram | Callable[[Any], Any]
-T = TypeVar("T")
 LABEL_COLUMNS = 1024  # of the one-hot rows for a model that gives labels, unless its first labels call for more
 PROBED = 8  # images
 
@@ -135,7 +134,7 @@ def _is_function(net: nn.Module) -> bool:
     return any(isinstance(module, Called) for module in net.modules())
 
 
-def with_adapted(model: Model, images: Pixels, batch_size: int | None, work: Callable[[nn.Module], T]) -> T:
+def with_adapted[T](model: Model, images: Pixels, batch_size: int | None, work: Callable[[nn.Module], T]) -> T:
     """Do `work` with the model. A module is tried as it is first, so that an ordinary one is spared further passes."""
     if not isinstance(model, nn.Module) or any(map(is_exported, model.modules())):
         return work(adapt(model, images, batch_size))

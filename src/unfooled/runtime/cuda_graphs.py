@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,6 @@ from unfooled.runtime.failures import model_may_fail
 from unfooled.runtime.reachable import reachable_modules
 from unfooled.runtime.seeding import random_states, set_random_states
 
-T = TypeVar("T")
 WATCHED, COMPARED = (2, 3), (4, 5)  # the calls with one set of shapes that are checked; the first only warms up
 TOLERANCE = 0.02  # relative; some kernels add in a varying order, and half precision rounds coarsely
 Graph = tuple[Callable[[], None], list[Tensor], Any]  # what replays it, its inputs and its result
@@ -55,7 +54,7 @@ class CudaGraph:
     def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
         return CudaGraph, (self.model,)  # a graph belongs to the tensors that it was recorded on
 
-    def __call__(self, function: Callable[..., T], *inputs: Tensor) -> T:
+    def __call__[T](self, function: Callable[..., T], *inputs: Tensor) -> T:
         """`function(*inputs)`."""
         shapes = tuple((each.shape, each.dtype) for each in inputs)
         self._calls[shapes] += 1
@@ -71,7 +70,7 @@ class CudaGraph:
         values = (value for module in self.modules for value in vars(module).values())
         return [len(v) if isinstance(v, list | dict) else v if isinstance(v, int | float) else None for v in values]
 
-    def _watch(self, shapes: object, function: Callable[..., T], inputs: tuple[Tensor, ...]) -> T:
+    def _watch[T](self, shapes: object, function: Callable[..., T], inputs: tuple[Tensor, ...]) -> T:
         before = self._attributes(), random_states(inputs[0].device)[:2]
         with self._waits() as waits, _Operations() as operations:
             result = function(*inputs)
@@ -80,7 +79,7 @@ class CudaGraph:
         self.refused |= operations.seen != self._operations.setdefault(shapes, operations.seen)
         return result
 
-    def _compare(self, shapes: object, function: Callable[..., T], inputs: tuple[Tensor, ...]) -> T:
+    def _compare[T](self, shapes: object, function: Callable[..., T], inputs: tuple[Tensor, ...]) -> T:
         device, buffers = inputs[0].device, [buffer for module in self.modules for buffer in module.buffers(False)]
         draws, saved = random_states(device), [buffer.clone() for buffer in buffers]
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +13,6 @@ from unfooled.runtime.reachable import reachable_modules, roots_of
 
 MODAL = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)  # these behave differently in train mode
 RECORDED = (torch.jit.ScriptModule, torch.fx.GraphModule)  # their operations are fixed
-M = TypeVar("M", bound=nn.Module)
 
 
 def require_module(model: object) -> None:
@@ -37,7 +36,7 @@ def is_training(module: nn.Module) -> bool:
     return getattr(module, "training", False)
 
 
-def to_eval(model: M) -> M:
+def to_eval[M: nn.Module](model: M) -> M:
     """`model.eval()`, which an exported module would refuse, since its graph has one mode for good."""
     with overridden((each for each in model.modules() if "train" in vars(each)), "train", lambda mode=True: None):
         nn.Module.train(model, False) if "train" in vars(model) else model.eval()

@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from unfooled.errors import InputError
-
-T = TypeVar("T")
 
 
 class ProcessGroup:
@@ -32,7 +30,7 @@ class ProcessGroup:
             # One process may wait for hours while another attacks a hard shard.
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
             dist.init_process_group(backend, timeout=timedelta(days=7))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         if distributed and dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
@@ -41,14 +39,14 @@ class ProcessGroup:
         """Whether this is the process of rank 0."""
         return self.rank == 0
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """The main process's `value`."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box)
         return box[0]
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main[T](self, work: Callable[[], T]) -> T:
         """Let the main process do `work`. All get its result, or its error."""
         outcome: Any = None
         if self.is_main:
@@ -60,7 +58,7 @@ class ProcessGroup:
             raise outcome
         return outcome
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Everyone's `value`, by rank."""
         values = [value] * self.size
         if self.size > 1:

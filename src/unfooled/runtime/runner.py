@@ -3,13 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import Tensor
 
 from unfooled.runtime.failures import is_out_of_memory
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,7 @@ class Runner:
             self.check_classes(scores.shape[1])
             self.check_classes = None
 
-    def in_batches(self, work: Callable[..., T], columns: Sequence[Tensor], copies: int) -> list[T]:
+    def in_batches[T](self, work: Callable[..., T], columns: Sequence[Tensor], copies: int) -> list[T]:
         """Run `work` on equal parts of the `columns`. The parts are halved until they fit in memory."""
         count = columns[0].shape[0]
         while True:

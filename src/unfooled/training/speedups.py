@@ -40,7 +40,7 @@ def computing(images: Tensor, *, bfloat16: bool) -> Iterator[None]:
 
 def set_layout(net: nn.Module, *, channels_last: bool) -> None:
     """Store the weights of `net` with the channels last, or in PyTorch's usual order."""
-    net.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)  # type: ignore[call-overload]
+    net.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 
 def _may_crash(module: nn.Module) -> bool:
