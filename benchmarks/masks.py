@@ -36,7 +36,7 @@ def adaptive(model: nn.Module, view: nn.Module, x: Tensor, y: Tensor, threat: uf
 def peer(attack: Callable[[], Tensor], model: nn.Module, x: Tensor, y: Tensor, random: bool) -> str:
     try:
         examples = attack().detach()
-    except (RuntimeError, ValueError, AttributeError, AssertionError):
+    except RuntimeError, ValueError, AttributeError, AssertionError:
         return "crashes"
     usable = examples.flatten(1).isfinite().all(1).view(-1, 1, 1, 1)
     survivors = right(model, torch.where(usable, examples, x).clamp(0, 1), y)

@@ -69,7 +69,7 @@ def test_padding_leaves_few_batch_sizes_and_the_same_gradients():
     )
     for count in range(40, 0, -1):
         found, expected = (view.gradient(x[:count], torch.square) for view in (padded, View.of(net, x)))
-        assert all(map(torch.allclose, found, expected))
+        assert all(map(torch.allclose, found, expected, strict=True))
     assert sizes == {40, 20, 10, 5, 2}
 
 

@@ -103,7 +103,7 @@ class _State(BoundedState):
     moving: Tensor  # how many pixels a sparse step moves
 
 
-def _algorithm(job: Job, attack: BoundedAttack, steps: int, loss: Loss, *targets: Tensor) -> "_APGD":
+def _algorithm(job: Job, attack: BoundedAttack, steps: int, loss: Loss, *targets: Tensor) -> _APGD:
     return (_SparseAPGD if job.judge.threat.sparse else _APGD)(job, attack, steps, loss, targets)
 
 

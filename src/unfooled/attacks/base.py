@@ -34,7 +34,7 @@ from unfooled.threats.union import check_step_size
 
 WORTH_OPTIMIZING = 64  # passes; fewer don't repay the making of a faster copy
 LARGE_IMAGE = 2**16  # values; a quarter as many passes repay it on larger images
-ATTACKS: dict[str, type["Attack"]] = {}  # by their names on the command line
+ATTACKS: dict[str, type[Attack]] = {}  # by their names on the command line
 
 
 def shard_size(images: Tensor) -> int:

@@ -53,7 +53,7 @@ class Goal:
         return losses.targeted_loss
 
     @property
-    def error(self) -> "Goal":
+    def error(self) -> Goal:
         """The goal that a clean image meets if the model gets it wrong."""
         return UNTARGETED
 

@@ -104,7 +104,7 @@ class Judge:
             self._on_host = self._fooled.double().cpu().numpy().copy()
         return self._on_host
 
-    def within(self, threat: Threat, index: Tensor, *, smallest: bool | None = None) -> "Judge":
+    def within(self, threat: Threat, index: Tensor, *, smallest: bool | None = None) -> Judge:
         """Make a judge for some of the images in another threat, which has seen no proposal yet.
 
         Args:

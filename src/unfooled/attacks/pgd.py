@@ -42,7 +42,7 @@ class PGD(BoundedAttack):
     loss: Literal["ce", "margin", "dlr"] = "ce"
     random_start: bool = True
 
-    def algorithm(self, job: Job) -> "_PGD":
+    def algorithm(self, job: Job) -> _PGD:
         return _PGD(job, self)
 
 

@@ -42,7 +42,7 @@ class Square(BoundedAttack):
     steps: int = 5000
     patch: float = 0.8
 
-    def algorithm(self, job: Job) -> "_RandomSearch":
+    def algorithm(self, job: Job) -> _RandomSearch:
         return _RandomSearch(job, self)
 
 

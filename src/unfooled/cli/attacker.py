@@ -24,7 +24,7 @@ class ThreatOptions:
     norm: Annotated[list[str] | None, Option(help=NORM)] = None
     mask: Annotated[Path | None, Option(help=MASK)] = None
 
-    def threats(self) -> "list[uf.Threat]":
+    def threats(self) -> list[uf.Threat]:
         """Build a threat for each `--eps`, or one with no radius."""
         norms = self.norm or [options.DEFAULT_NORM]
         radii: Sequence[str | None] = self.eps or (None,)
@@ -45,7 +45,7 @@ class GoalOptions:
     top_k: Annotated[int, Option(min=1, help="The attacker must push the label out of this many top scores.")] = 1
     abstain: Annotated[str | None, Option(help="The class that rejects an image, and so is no success.")] = None
 
-    def arguments(self, net: Any, images: "uf.data.Split") -> dict[str, Any]:
+    def arguments(self, net: Any, images: uf.data.Split) -> dict[str, Any]:
         """The same as the audit and the attacks take it."""
         from unfooled.data.classes import Matching
 

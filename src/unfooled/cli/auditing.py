@@ -34,7 +34,7 @@ class AuditOptions:
     seed: options.Seed = 0
 
 
-def _present(report: "uf.Report", net: Any, command: Any, out: Path | None, as_json: bool) -> None:
+def _present(report: uf.Report, net: Any, command: Any, out: Path | None, as_json: bool) -> None:
     from unfooled.evaluation.report import PAGE, TABLE
 
     if out:  # first, since whatever reads the table may close the pipe
@@ -49,7 +49,7 @@ def _present(report: "uf.Report", net: Any, command: Any, out: Path | None, as_j
         print(f"The page is {out / PAGE}", file=sys.stderr if as_json else sys.stdout)
 
 
-def _read_baseline(path: Path, threats: "list[uf.Threat]", out: Path | None) -> "uf.Report":
+def _read_baseline(path: Path, threats: list[uf.Threat], out: Path | None) -> uf.Report:
     """A baseline may be kept without its pictures. One for another threat is refused before the audit, not after."""
     from unfooled.evaluation.report import EXAMPLES, RECORD
     from unfooled.evaluation.settings import ordered_threats
@@ -65,7 +65,7 @@ def _read_baseline(path: Path, threats: "list[uf.Threat]", out: Path | None) -> 
     return baseline
 
 
-def _failures(report: "uf.Report", least: float | None, baseline: "uf.Report | None") -> list[str]:
+def _failures(report: uf.Report, least: float | None, baseline: uf.Report | None) -> list[str]:
     """Why the report does not pass the gates that were asked for."""
     failures = [] if baseline is None else uf.evaluation.regressions(baseline, report)
     if baseline is not None and not failures:

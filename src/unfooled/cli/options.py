@@ -61,7 +61,7 @@ def number(option: str, text: str) -> float:
     try:
         top, _, bottom = text.partition("/")
         return float(Fraction(float(top)) / Fraction(float(bottom or 1)))
-    except (ValueError, ZeroDivisionError, OverflowError):
+    except ValueError, ZeroDivisionError, OverflowError:
         raise InputError(f"{option} must be a number such as 0.3 or 8/255, not {text!r}.") from None
 
 
@@ -88,7 +88,7 @@ def sides(text: str | None) -> tuple[int, int] | None:
     return int(found[1]), int(found[2] or found[1])
 
 
-def threat(norm: str, eps: str | None, mask: Any = None) -> "uf.Threat":
+def threat(norm: str, eps: str | None, mask: Any = None) -> uf.Threat:
     """Build the threat that one `--norm` and one `--eps` describe."""
     from unfooled import threats
 

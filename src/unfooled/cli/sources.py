@@ -20,7 +20,7 @@ DATA = (
 )
 
 
-def process_group() -> "ProcessGroup":
+def process_group() -> ProcessGroup:
     """Join the other processes if `torchrun` started this one."""
     import torch.distributed
 
@@ -75,7 +75,7 @@ class ViaOptions:
         if self.via is None and (self.via_weights or self.via_mean or self.via_std or self.via_bgr):
             raise InputError("--via-weights, --via-mean, --via-std and --via-bgr are for the model that --via names.")
 
-    def open(self, device: str | None, images: "uf.data.Split") -> Any:
+    def open(self, device: str | None, images: uf.data.Split) -> Any:
         """Load the model, if any. An untrained or wrongly set up one is refused, as any target would look robust."""
         from unfooled.evaluation.setup_faults import setup_faults
         from unfooled.models.digests import model_digest
@@ -94,7 +94,7 @@ class ViaOptions:
 class TestImages(NamedTuple):
     """The images that a command works on, with their file names and their split's name if they have any."""
 
-    images: "uf.data.Split"
+    images: uf.data.Split
     names: list[str] | None
     split_name: str | None
 
@@ -129,7 +129,7 @@ class DataOptions:
         layout = {"split": self.split, "label_column": self.label_column}
         return {"classes": classes, "size": size, "white_level": self.white_level, **layout}
 
-    def _named(self, net: Any) -> "uf.data.Data":
+    def _named(self, net: Any) -> uf.data.Data:
         data = uf.data.load(self.data, self.data_dir)
         return data if net is None else uf.data.relabelled(data, net, self._reading()["classes"])
 
@@ -139,7 +139,7 @@ class DataOptions:
             return self._named(None).classes
         return uf.data.classes_in(self.data, split=self.split, label_column=self.label_column)
 
-    def all_splits(self, net: Any, folder: Path) -> "uf.data.Data":
+    def all_splits(self, net: Any, folder: Path) -> uf.data.Data:
         """Read every split, for `net` or, if that is None, for a network that is yet to be built.
 
         Data that is too large for memory is kept in `folder`. A user's own network is given the images' shape, so that

@@ -63,15 +63,15 @@ def _objective(name: str | None, attacker: ThreatOptions, **settings: Any) -> An
     return None
 
 
-def _tell(epoch: "uf.training.Epoch") -> None:
+def _tell(epoch: uf.training.Epoch) -> None:
     print(uf.reporting.wording.epoch(epoch), flush=True)
 
 
-def _announce(history: "uf.training.History") -> None:
+def _announce(history: uf.training.History) -> None:
     options.tell(uf.reporting.wording.training_plan(history.recipe, history.weight_size is not None))
 
 
-def _audited(net: Any, images: "uf.data.Split", goal: Any, seed: int) -> "uf.Report":
+def _audited(net: Any, images: uf.data.Split, goal: Any, seed: int) -> uf.Report:
     threat = goal if isinstance(goal, uf.Threat) else goal.threat
     return uf.audit(net, images.pixels, images.labels, threat, effort="quick", seed=seed, progress=True)
 

@@ -104,7 +104,7 @@ class Matching:
         self.numbered = any(plain(name).isdecimal() for name in names or ())
 
     @classmethod
-    def of(cls, model: object, count: int, names: Sequence[str] | None = None) -> "Matching":
+    def of(cls, model: object, count: int, names: Sequence[str] | None = None) -> Matching:
         """For `model`'s own classes, unless `names` take their place."""
         own, aliases = class_names_of(model), getattr(model, "class_aliases", ())
         # A network may have more outputs than it was trained to use.

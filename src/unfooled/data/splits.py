@@ -39,10 +39,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: slice | Tensor) -> "Split":
+    def __getitem__(self, index: slice | Tensor) -> Split:
         return Split(selected(self.pixels, index), self.labels[index])
 
-    def spread(self, count: int) -> "Split":
+    def spread(self, count: int) -> Split:
         """Take images at even intervals, which covers all classes even if the data is sorted by class.
 
         Args:
@@ -53,7 +53,7 @@ class Split:
         """
         return self[torch.tensor(spaced(count, len(self)), dtype=torch.long)]
 
-    def to(self, device: torch.device | str) -> "Split":
+    def to(self, device: torch.device | str) -> Split:
         """Move the split to a device. Pixels that are on disk stay there.
 
         Args:
@@ -91,7 +91,7 @@ class Data:
         _, channels, height, width = self.train.pixels.shape
         return channels, height, width
 
-    def with_test_split(self) -> "Data":
+    def with_test_split(self) -> Data:
         """Make sure that there are test images.
 
         Returns:
@@ -109,7 +109,7 @@ class Data:
     @classmethod
     def from_tensors(
         cls, images: Any, labels: Any = None, classes: tuple[str, ...] | None = None, *, folder: Path | None = None
-    ) -> "Data":
+    ) -> Data:
         """Make a data set of your own training images. A fixed, random tenth is held out for validation.
 
         Args:

@@ -63,24 +63,24 @@ class Schedule:
     places: int
     worthwhile: float
     certificate_draws: int
-    before: "Schedule | None" = None
+    before: Schedule | None = None
     saves_calls: bool = False
 
-    def for_costly_model(self) -> "Schedule":
+    def for_costly_model(self) -> Schedule:
         """The same attacks on fewer draws. Only the highest effort treats such a model like any other."""
         return self if self.before else replace(self, draws=1, saves_calls=True)
 
-    def brief(self) -> "Schedule":
+    def brief(self) -> Schedule:
         """The first steps and the first round alone."""
         return replace(self, rounds=self.rounds[:1], most_restarts=0, before=None)
 
-    def suiting(self, threat: Threat) -> "Schedule":
+    def suiting(self, threat: Threat) -> Schedule:
         """The same effort for this kind of threat, with or without a radius."""
         schedule = self.for_pixels() if threat.whole_numbers else self.sparse() if threat.sparse else self
         schedule = schedule.for_patches() if threat.movable else schedule
         return schedule.with_no_radius(sparse=threat.sparse) if threat.radius is None else schedule
 
-    def with_no_radius(self, *, sparse: bool) -> "Schedule":
+    def with_no_radius(self, *, sparse: bool) -> Schedule:
         """Every image is then close to breaking, so the rounds refine more, and look at more classes."""
         before = self.before and self.before.with_no_radius(sparse=sparse)
         if sparse:
@@ -94,7 +94,7 @@ class Schedule:
             before=before,
         )
 
-    def for_pixels(self) -> "Schedule":
+    def for_pixels(self) -> Schedule:
         """The same effort for L0 and patches, where momentum keeps the choice of pixels from going back and forth."""
         return replace(
             self,
@@ -108,7 +108,7 @@ class Schedule:
             before=self.before and self.before.for_pixels(),
         )
 
-    def for_patches(self) -> "Schedule":
+    def for_patches(self) -> Schedule:
         """Fewer restarts than for L0, since the search over positions does their work for less."""
         return replace(
             self,
@@ -119,7 +119,7 @@ class Schedule:
             before=self.before and self.before.for_patches(),
         )
 
-    def sparse(self) -> "Schedule":
+    def sparse(self) -> Schedule:
         """The same effort for a sparse threat, such as L1, whose many local optima only many restarts get past."""
         return replace(
             self,

@@ -128,11 +128,11 @@ class _Found(NamedTuple):
     radii: Tensor
     stages: Tensor
 
-    def updated(self, index: Tensor, other: "_Found") -> "_Found":
+    def updated(self, index: Tensor, other: _Found) -> _Found:
         """The same, with `other` in place of the images `index`."""
         return _Found(*(whole.index_copy(0, index, part.to(whole)) for whole, part in zip(self, other, strict=True)))
 
-    def take(self, index: Tensor) -> "_Found":
+    def take(self, index: Tensor) -> _Found:
         return _Found(*(each[index] for each in self))
 
 

@@ -69,7 +69,7 @@ class AuditState:
         kind = RadiusScheduler if self.judge.threat.radius is None else Scheduler
         return kind(replace(self.job, view=self.views[surrogate]), self.schedule, self.log, suffix)
 
-    def within(self, index: Tensor, radii: Tensor) -> "AuditState":
+    def within(self, index: Tensor, radii: Tensor) -> AuditState:
         """Set up an audit of some of the images at fixed radii, which begins with their examples so far.
 
         Args:

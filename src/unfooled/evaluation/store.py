@@ -47,7 +47,7 @@ class Run(Versioned):
     def digest(self) -> str:
         return digest([], self.model_dump_json(include={"settings", "answers", "shard_size"}))
 
-    def answers_as(self, other: "Run") -> bool:
+    def answers_as(self, other: Run) -> bool:
         if [len(row) for row in self.answers] != [len(row) for row in other.answers]:
             return False
         return not probes.differ(torch.tensor(self.answers), torch.tensor(other.answers)).any()
@@ -158,7 +158,7 @@ class Store:
         try:
             with safetensors.safe_open(self.progress / name, "pt") as file:
                 stored, tensors = file.metadata() or {}, {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        except (FileNotFoundError, safetensors.SafetensorError):
+        except FileNotFoundError, safetensors.SafetensorError:
             return None
         text = stored.get("text", "")
         return (tensors, text) if stored.get("checksum") == self._checksum(name, tensors, text) else None

@@ -16,7 +16,7 @@ class _Feedback(torch.autograd.Function):
     """Passes on a layer's `output`, which was computed from a detached input, and gives `x` its gradient through B."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, x: Tensor, layer: "FeedbackLayer") -> Tensor:
+    def forward(ctx: Any, output: Tensor, x: Tensor, layer: FeedbackLayer) -> Tensor:
         ctx.save_for_backward(x, layer.weight)
         ctx.layer, ctx.output_error = layer, layer.shared.output_error
         if layer.is_output:

@@ -41,7 +41,7 @@ class Chain:
     length: int = 0
     in_place: bool = False
 
-    def __call__(self, z: Tensor, known: dict["Chain", Tensor] | None = None) -> Tensor:
+    def __call__(self, z: Tensor, known: dict[Chain, Tensor] | None = None) -> Tensor:
         """The chain's value at `z`, which is left as it is."""
         if self.function is None:
             return z
@@ -80,7 +80,7 @@ def classify(chain: Chain, z: Tensor) -> tuple[Kind, bool]:
             middle, far, far_middle = run((first + second) / 2), run(20 * first), run(10 * first + second / 2)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):  # it needs its own batch, or values
+        except RuntimeError, ValueError, TypeError, IndexError, AssertionError:  # it needs its own batch, or values
             return Kind.NOT_ELEMENTWISE, False
         if changed and not isinstance(chain.arguments[0], Chain):
             return Kind.NOT_ELEMENTWISE, False

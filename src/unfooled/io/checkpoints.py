@@ -30,7 +30,7 @@ class Wrapping(BaseModel):
     settings: dict[str, int | float | str | list[int] | list[float] | list[str]]
 
     @classmethod
-    def of(cls, wrapper: models.Wrapper) -> "Wrapping":
+    def of(cls, wrapper: models.Wrapper) -> Wrapping:
         # As lists: pydantic would convert a tuple to the first kind that fits, and the layer "1.0" to the number 1.
         settings = {name: list(each) if isinstance(each, tuple) else each for name, each in wrapper.settings.items()}
         return cls(name=wrapper.name, settings=settings)

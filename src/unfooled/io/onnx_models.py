@@ -34,7 +34,7 @@ PROBED_SIDES = 64, 224, 32  # one of which a file that leaves the size open shou
 Layout = Literal["NCHW", "NHWC", "NHW"]
 
 
-def open_onnx(path: Path) -> tuple["OnnxModel", dict[str, Any]]:
+def open_onnx(path: Path) -> tuple[OnnxModel, dict[str, Any]]:
     """The model, and the arguments of `Prepared` that the file implies."""
     try:
         import onnx

@@ -27,7 +27,7 @@ MOST_IMAGES = 8
 MOST_COPIES = 20
 
 
-def new_figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> Figure:
     """Make an empty figure, with its size in inches."""
     from matplotlib.figure import Figure  # slow to import, and tables don't need it
 
@@ -39,7 +39,7 @@ def magnification(change: Tensor) -> float:
     return 0.5 / (float(change.abs().max()) or 0.5)
 
 
-def show(axes: "Axes", image: Tensor, title: str, size: int = 9) -> None:
+def show(axes: Axes, image: Tensor, title: str, size: int = 9) -> None:
     """Draw one CHW image in [0, 1], under a title that is never read as mathematics."""
     image = image.detach().float().cpu().clamp(0, 1)
     axes.imshow((image[:3].permute(1, 2, 0) if len(image) >= 3 else image[0]).numpy(), cmap="gray", vmin=0, vmax=1)
@@ -68,7 +68,7 @@ def image_grid(title: str, rows: Sequence[Sequence[tuple[Tensor, str] | None]]) 
     return as_png(figure)
 
 
-def as_png(figure: "Figure") -> Picture:
+def as_png(figure: Figure) -> Picture:
     """Render a figure as the bytes of a PNG file."""
     figure.savefig(out := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
     return Picture(out.getvalue())

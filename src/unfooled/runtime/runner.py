@@ -26,10 +26,10 @@ class Passes:
         """Forward and backward passes together."""
         return self.forward + self.backward
 
-    def __add__(self, other: "Passes") -> "Passes":
+    def __add__(self, other: Passes) -> Passes:
         return Passes(self.forward + other.forward, self.backward + other.backward)
 
-    def __sub__(self, other: "Passes") -> "Passes":
+    def __sub__(self, other: Passes) -> Passes:
         return Passes(self.forward - other.forward, self.backward - other.backward)
 
 

@@ -108,7 +108,7 @@ class _Selection(DiskTensor):
 
 
 Pixels = Tensor | DiskTensor
-_OPEN: "weakref.WeakSet[DiskTensor]" = weakref.WeakSet()  # those that `open_images` made
+_OPEN: weakref.WeakSet[DiskTensor] = weakref.WeakSet()  # those that `open_images` made
 
 
 def selected(rows: Pixels, index: slice | Tensor) -> Pixels:

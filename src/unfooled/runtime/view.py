@@ -58,7 +58,7 @@ class View:
     copies: int = 1
 
     @classmethod
-    def of(cls, model: nn.Module, sample: Tensor, batch_size: int | None = None) -> "View":
+    def of(cls, model: nn.Module, sample: Tensor, batch_size: int | None = None) -> View:
         """Make the view of a real model.
 
         Args:

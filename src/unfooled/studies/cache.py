@@ -78,7 +78,7 @@ class Step:
     passes: float
     measure: Callable[..., Mapping[str, Any]]
     divisible: bool = True
-    after: Sequence["Step"] = ()
+    after: Sequence[Step] = ()
     alone: bool = False
 
 
@@ -100,7 +100,7 @@ def read_columns(path: Path) -> Columns:
         stored = json.loads(path.read_bytes())
         if stored["checksum"] == _checksum(stored["columns"]):
             return stored["columns"]
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except ValueError, KeyError, TypeError, RecursionError:
         pass
     raise uf.InputError(f"{path} is damaged. Remove it, and run the study again to repeat that step.")
 

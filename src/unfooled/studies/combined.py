@@ -90,7 +90,7 @@ def time_all(cache: StudyCache, scale: Scale, *given: Any) -> dict[str, list[flo
         return min(timeit.repeat(lambda: uf.predict(model, x).cpu(), number=1, repeat=2))
 
     rounds = [list(map(seconds, models)) for _ in range(3)]
-    return {"seconds": list(map(min, *rounds))}
+    return {"seconds": list(map(min, *rounds, strict=True))}
 
 
 def steps(cache: StudyCache, scale: Scale) -> list[Step]:

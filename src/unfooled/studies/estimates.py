@@ -31,15 +31,15 @@ class Outcomes:
     baseline: Tensor | None = None
 
     @classmethod
-    def of(cls, runs: Sequence[Sequence[float]]) -> "Outcomes":
+    def of(cls, runs: Sequence[Sequence[float]]) -> Outcomes:
         """Collect one list of per-image results for each seed."""
         return cls(torch.tensor(runs, dtype=torch.float64))
 
-    def first(self, images: int) -> "Outcomes":
+    def first(self, images: int) -> Outcomes:
         """Keep only the first `images`."""
         return Outcomes(self.correct[:, :images])
 
-    def __sub__(self, other: "Outcomes") -> "Outcomes":
+    def __sub__(self, other: Outcomes) -> Outcomes:
         """Pair two systems' results by image, over the first images, which both were measured on."""
         count = min(self.correct.shape[1], other.correct.shape[1])
         return Outcomes(self.correct[:, :count], other.correct[:, :count])

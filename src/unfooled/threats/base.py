@@ -186,7 +186,7 @@ class Threat(ABC):
         return radius
 
     @property
-    def members(self) -> "tuple[Threat, ...]":
+    def members(self) -> tuple[Threat, ...]:
         """The threats of which a union is made. Any other threat is its own only member."""
         return (self,)
 

@@ -37,7 +37,7 @@ def _intact(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except (zipfile.BadZipFile, ValueError, EOFError):
+    except zipfile.BadZipFile, ValueError, EOFError:
         return False
 
 

@@ -105,7 +105,7 @@ class GradientProbe:
     error: str = ""
 
     @classmethod
-    def of(cls, view: View, points: Points, seed: int = 0) -> "GradientProbe":
+    def of(cls, view: View, points: Points, seed: int = 0) -> GradientProbe:
         # A view is a guess, and the model's own backward pass may fail in any way.
         with model_may_fail() as failures, seeded(seed, points[0].device):
             scores, gradient = view.gradient(points[0], losses.targeted_loss, *points[1:])
@@ -127,7 +127,7 @@ class GradientProbe:
             return 1
         return float((l1_norm(self.gradient.nan_to_num(0, 0, 0)) == 0).float().mean())
 
-    def cosine(self, other: "GradientProbe") -> float:
+    def cosine(self, other: GradientProbe) -> float:
         """The mean cosine between the two gradients; two that are both zero count as equal."""
         if self.gradient is None or other.gradient is None:
             return 0
