@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from pipelines import Program
 from torch import Tensor, nn
+from torch.jit._freeze import freeze
+from torch.jit._trace import trace
 from torch.utils.checkpoint import checkpoint
 
 import unfooled as uf
@@ -35,7 +37,7 @@ def pt2(net: nn.Module, x: Tensor, folder: Path) -> nn.Module:
 
 
 def torchscript(net: nn.Module, x: Tensor, folder: Path) -> nn.Module:
-    torch.jit.trace(net, x[:2]).save(folder / "net.pt")
+    trace(net, x[:2]).save(folder / "net.pt")
     return uf.open_model(f"torchscript:{folder / 'net.pt'}")
 
 
@@ -70,6 +72,7 @@ def onnx_int8(*, static: bool, **options: Any) -> Form:
         paths, settings = (folder / "net.onnx", folder / "int8.onnx"), dict(options)
         if static:
             settings["quant_format"] = quantization.QuantFormat[settings["quant_format"]]
+            settings["reduce_range"] = True  # or sums of 8-bit products overflow on a CPU without VNNI
             quantization.quantize_static(*paths, Images(), activation_type=quantization.QuantType.QUInt8, **settings)
         else:
             quantization.quantize_dynamic(*paths, weight_type=quantization.QuantType.QUInt8)
@@ -94,7 +97,7 @@ IN_PYTORCH: dict[str, Form] = {
     "exported for batches of 2": lambda net, x, _: torch.export.export(net, (x[:2],)),
     "a .pt2 file for single images": pt2,
     "a TorchScript file": torchscript,
-    "frozen TorchScript": lambda net, x, _: torch.jit.freeze(torch.jit.trace(net, x[:2])),
+    "frozen TorchScript": lambda net, x, _: freeze(trace(net, x[:2])),
     "bfloat16, behind Normalize": lambda net, *_: nn.Sequential(
         uf.models.Normalize([0], [1]), deepcopy(net).bfloat16()
     ).eval(),

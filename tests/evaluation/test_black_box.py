@@ -116,7 +116,7 @@ def test_the_command_takes_a_function_a_budget_and_a_twin(checkpoint, tmp_path, 
         f"import unfooled as uf\ndef connect():\n    net = uf.load({str(checkpoint)!r})\n"
         "    return lambda images: uf.predict(net, images.tolist()).argmax(1).tolist()\n"
     )
-    common = ["--data", "mnist-5k", "--limit", "30", "--eps", "0.1", "--json", "--effort", "quick", "--device", "cpu"]
+    common = ["--data", "mnist-5k", "--limit", "30", "--eps", "0.1", "--json", "--device", "cpu"]
     reports = []
     for more in [f"{tmp_path}/client.py:connect", "--via", str(checkpoint), "--queries", "300"], [str(checkpoint)]:
         with pytest.raises(SystemExit, match="0"):

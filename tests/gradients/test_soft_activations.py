@@ -7,6 +7,7 @@ from helpers import DEVICE, Lambda, labelled, small_cnn
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.jit._trace import trace
 
 from unfooled.gradients.replay import replayed
 from unfooled.gradients.soft_activations import softened
@@ -96,7 +97,7 @@ def test_in_any_network_of_smooth_activations_narrow_slopes_are_the_true_ones(la
 def test_activations_inside_torchscript_are_softened_as_they_are_outside():
     net = small_cnn()
     x, _ = labelled(net, 8)
-    script, gradients = torch.jit.trace(net, x), []
+    script, gradients = trace(net, x), []
     for model in net, Lambda(lambda x: replayed(script, x)):
         view = softened(View(model, ModelInfo(), Runner(8)), x, torch.Generator(DEVICE).manual_seed(0))
         view.model.width = 1.5

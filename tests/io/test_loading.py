@@ -75,7 +75,6 @@ def test_outputs_with_logits_and_their_class_names():
     "save",
     [
         lambda net: torch.save(net.state_dict(), "w.pt"),
-        lambda net: torch.save(net.state_dict(), "w.pt", _use_new_zipfile_serialization=False),
         lambda net: torch.save(nn.DataParallel(net).state_dict(), "w.pt"),
         lambda net: torch.save({"epoch": 3, "state_dict": nn.DataParallel(net).state_dict()}, "w.pt"),
         lambda net: torch.save({"model": {k: v for k, v in net.state_dict().items() if "tracked" not in k}}, "w.pt"),
@@ -96,10 +95,12 @@ def test_weights_that_cannot_be_used_are_named_and_never_run(tmp_path):
     torch.save(small_cnn(classes=5).state_dict(), "other.pt")
     torch.save({"state_dict": Trap()}, "trap.pt")
     torch.save({"epoch": 3}, "empty.pt")
+    torch.save({"state_dict": Trap()}, "old.pt", _use_new_zipfile_serialization=False)
     (tmp_path / "page.pt").write_text("<html>Not found</html>")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "other.pt").read_bytes()[:-40])
     messages = {"other": r"another shape \(5.weight", "trap": "Python objects", "empty": "It has: epoch"}
-    for name, message in (messages | {"page": "page.pt is cut off", "cut": "cut.pt is cut off"}).items():
+    messages |= {"page": "page.pt is cut off", "cut": "cut.pt is cut off", "old": "before version 1.6"}
+    for name, message in messages.items():
         with pytest.raises(uf.InputError, match=message):
             uf.open_model("mine.py:build", weights=f"{name}.pt")
     assert not (tmp_path / "sprung").exists()

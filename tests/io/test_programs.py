@@ -4,6 +4,8 @@ import warnings
 import pytest
 import torch
 from helpers import labelled, small_cnn
+from torch.jit._freeze import freeze
+from torch.jit._trace import trace
 
 import unfooled as uf
 
@@ -14,7 +16,7 @@ def files(tmp_path_factory):
     x = labelled(net)[0].cpu()
     with warnings.catch_warnings(action="ignore"):
         torch.export.save(torch.export.export(net, (x[:2],)), folder / "net.pt2")
-        torch.jit.freeze(torch.jit.trace(net, x)).save(folder / "net.pt")
+        freeze(trace(net, x)).save(folder / "net.pt")
     return {"pt2": folder / "net.pt2", "torchscript": folder / "net.pt"}, x, net(x)
 
 
@@ -26,7 +28,7 @@ def test_a_program_is_opened_only_with_its_prefix(prefix, files, monkeypatch, tm
     (cut := tmp_path / path.name).write_bytes(path.read_bytes()[:-200])
     with pytest.raises(uf.InputError, match="cut off"):
         uf.open_model(f"{prefix}:{cut}")
-    for module in torch.export, torch.jit:
+    for module in torch.export, torch.jit._serialization:
         monkeypatch.setattr(module, "load", os.abort)
     for name in path, f"{other}:{path}":
         with pytest.raises(uf.InputError, match=f"[Nn]ame it (as )?{prefix}:"):

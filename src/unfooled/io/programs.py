@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import _serialization
 
 from unfooled.errors import InputError
 from unfooled.runtime.failures import model_may_fail
@@ -56,7 +57,7 @@ def open_program(prefix: str, path: Path) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _scripted(file: IO[bytes]) -> tuple[nn.Module, dict[str, Any]]:
-    return torch.jit.load(file, "cpu"), {}  # type: ignore[attr-defined]
+    return _serialization.load(file, "cpu"), {}  # PyTorch has no public name for this any more
 
 
 def _exported(file: IO[bytes]) -> tuple[nn.Module, dict[str, Any]]:

@@ -17,6 +17,7 @@ from unfooled.runtime.files import PathLike
 # A running average of the weights comes first, as in timm.
 STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net", "network", "weights")
 PREFIXES = ("module.", "_orig_mod.", "model.")  # added by DataParallel, torch.compile and Lightning
+LEGACY_MARK = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 def read_pickled(path: Path) -> Any:
@@ -32,6 +33,12 @@ def read_pickled(path: Path) -> Any:
             f"{path} holds Python objects, and opening those would run their code. "
             "Save the weights alone, with torch.save(model.state_dict(), path)."
         ) from error
+    with path.open("rb") as file:
+        if LEGACY_MARK in file.read(32):
+            raise InputError(
+                f"{path} is in PyTorch's format from before version 1.6, which it can't read without running code. "
+                "If you trust the file, convert it: torch.save(torch.load(path, weights_only=False), new_path)."
+            ) from error
     raise InputError(f"{path} is cut off, or is not a file of weights.") from error
 
 

@@ -121,6 +121,7 @@ IF_PASSED = {
     "unaltered-scores": "No earlier scores inside the model make the same decisions.",
     "same-boundary": "The decisions of {view} match the model's on both sides of its boundary.",
     "fidelity": "The gradient of {view} predicts how {scores} change: the cosine is {value:.2f} ± {error:.2f}.",
+    "tested-views": "The views were tested against the model.",
     "usable-view": "Attacks could use {view}.",
     "unbounded-attack": "An attack with a large enough radius broke every image that it was tried on.",
     "white-box-wins": "A short search without gradients did not do clearly better than the gradient attacks.",
