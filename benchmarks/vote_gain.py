@@ -80,6 +80,9 @@ def gradients(vote: KernelVote, x: Tensor, y: Tensor, args: argparse.Namespace) 
         runs = [measure(partial(attack, via, x, y, uf.Linf(eps)), args.device) for eps in args.eps]
         figures = (f"{100 * right(vote, run.result.examples, y).mean():.1f}" for run in runs)
         row(name, *figures, f"{sum(run.seconds for run in runs):.0f}")
+    runs = [measure(partial(uf.audit, vote, x, y, uf.Linf(eps)), args.device) for eps in args.eps]
+    figures = (f"{100 * right(vote, run.result.examples, y).mean():.1f}" for run in runs)
+    row("the audit", *figures, f"{sum(run.seconds for run in runs):.0f}")
 
 
 def controls(vote: KernelVote, x: Tensor, y: Tensor, args: argparse.Namespace) -> None:

@@ -90,7 +90,7 @@ def test_demo(run, tmp_path):
         ("train --data mnist-5k --objective trades --out n", "needs a radius"),
         ("train --data mnist-5k --eps 0.1 --objective n-fgsm --attack-steps 3 --out n", "no --attack-steps"),
         ("defend NET --data mnist-5k --out mine.txt", "--overwrite"),
-        ("defend NET --data mnist-5k --with magic --out n", "kernel-vote, median"),
+        ("defend NET --data mnist-5k --with magic --out n", "kernel-vote, smoothing, median"),
         ("defend NET --data mnist-5k --set layers=top --out n", "features.0"),
         ("audit NET --data mine.txt --eps 0.1", "needs a column"),
         ("audit NET --data mnist-5k --eps 0.1 --mean 0.5", "own weights and normalisation"),

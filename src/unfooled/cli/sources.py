@@ -94,7 +94,7 @@ class ViaOptions:
 class TestImages(NamedTuple):
     """The images that a command works on, with their file names and their split's name if they have any."""
 
-    images: uf.data.Split
+    images: "uf.data.Split"  # noqa: UP037, since a NamedTuple would import PyTorch to evaluate it
     names: list[str] | None
     split_name: str | None
 

@@ -40,7 +40,7 @@ def network(scale: Scale, data: str, kind: str, seed: int) -> Network:
     """Describe one of the paper's networks."""
     if kind == ATTENTION:
         recipe = {"preset": "paper", "steps": scale.attention_steps, "batch_size": 32}
-        return Network("attention", scale.digits, seed, recipe=recipe, trained_on=scale.trained_on)
+        return Network("attention", scale.digits, seed, None, None, scale.attention_sizes, recipe, scale.trained_on)
     model, name = ("table1-mnist", scale.digits) if data == "MNIST" else ("table1-cifar", scale.objects)
     recipe = {"preset": "paper", "steps": scale.table1_steps[data != "MNIST"]}
     if kind == FA and data != "MNIST":  # the paper gives no rate, and at the usual one this network barely learns
@@ -108,7 +108,7 @@ def steps(cache: StudyCache, scale: Scale) -> list[Step]:
     for (data, kind), seed in product(NETWORKS, range(scale.seeds)):
         sizes, source = radii(scale, data), network(scale, data, BP, seed=100)
         net, name = network(scale, data, kind, seed), f"{data}, {kind}, seed {seed}"
-        cost = 12 if kind == ATTENTION else 1  # each of its answers averages 10 rollouts
+        cost = scale.glimpses * scale.rollouts / 5 if kind == ATTENTION else 1
         planned += [
             Step(f"{name}: FGSM", [net, source], scale.attacked, 4 * cost * len(sizes), partial(fgsm, sizes)),
             Step(f"{name}: audit", [net], scale.audited, 40 * cost * len(sizes), partial(audit, sizes, scale.effort)),

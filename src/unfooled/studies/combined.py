@@ -48,7 +48,7 @@ def network(scale: Scale, system: System, seed: int = 0) -> Network:
     recipe = {"epochs": scale.combined_epochs * (2 if attends else 1), "smoothed": not attends, "learning_rate": 3e-3}
     objective = uf.training.PGDTraining(THREAT, steps=min(5, scale.attack_steps)) if ROBUST in system else None
     recipe |= {"ramp": 0} if objective else {}  # this radius is small enough to train at from the start
-    model, sizes = ("attention", {}) if attends else ("cnn", {"width": scale.combined_width})
+    model, sizes = ("attention", scale.attention_sizes) if attends else ("cnn", {"width": scale.combined_width})
     rule = "fa" if FA in system else None
     return Network(model, scale.digits, seed, rule, objective, sizes, recipe, scale.trained_on, 4 if objective else 1)
 

@@ -38,6 +38,8 @@ class Scale:
         combined_width: In `combined`, the number of channels in the CNN's first stage.
         combined_images: In `combined`, the number of test images.
         compared: In `kernel-vote`, the number of test images at ε = 8/255 for the votes other than the main one.
+        glimpses: The glimpses of each of an attention network's rollouts.
+        rollouts: The rollouts that its answers average.
     """
 
     name: str
@@ -65,6 +67,13 @@ class Scale:
     combined_width: int
     combined_images: int
     compared: int = 100
+    glimpses: int = 6
+    rollouts: int = 10
+
+    @property
+    def attention_sizes(self) -> dict[str, int]:
+        """The settings of the attention network."""
+        return {"glimpses": self.glimpses, "rollouts": self.rollouts}
 
     @property
     def fixed_settings(self) -> dict[str, int]:
@@ -98,6 +107,8 @@ _TABLE: dict[str, tuple[Any, Any, Any]] = {  # a row for each setting, and a col
     "combined_width": (8, 16, 32),
     "combined_images": (4, 200, 1_000),
     "compared": (2, 100, 1_000),
+    "glimpses": (2, 6, 6),
+    "rollouts": (1, 10, 10),
 }
 SMOKE, LAPTOP, PAPER = (Scale(**{name: row[column] for name, row in _TABLE.items()}) for column in range(3))
 SCALES = {scale.name: scale for scale in (SMOKE, LAPTOP, PAPER)}
