@@ -11,13 +11,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from common import hardware, header, measure, row
 from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.attacks import EOT, PGD, Function
-from unfooled.defenses import KernelVote, MedianFilter, RandomizedSmoothing, median
+from unfooled.defenses import KernelVote, MedianFilter, RandomizedSmoothing
 
 LAYERS = "features.0", "features.1", "features.2"
 SETTINGS = {"quorum": 5, "e": 1.0, "d": 2, "c1": 58.8, "c2": 0.15, "steps": 4}
@@ -32,51 +31,17 @@ def trained(data: uf.data.Data, folder: Path, sigma: float | None = None) -> nn.
     return uf.load(path)
 
 
-def unrolled(vote: KernelVote, x: Tensor) -> Tensor:
-    """`vote.committee`, with the true gradient through the RMSprop steps and the projections."""
-    settings, draws, net = vote.transformation, vote.draw(x), vote.net
-
-    def kernels(images: Tensor) -> list[Tensor]:
-        found, maps = [], net.normalize(images)
-        for layer in net.features[: len(LAYERS)]:
-            rows = (maps := layer(maps)).flatten(2)
-            found.append((rows @ rows.mT + settings.e) ** settings.d)
-        return found
-
-    origin, targets = median(x).repeat_interleave(vote.voters, 0), kernels(vote.samples[draws.samples.flatten()])
-    scale = torch.stack([each.detach().amax((1, 2)) for each in targets]).amax(0)[:, None, None]
-    copies, square = (origin + settings.c2 * draws.noise.flatten(0, 1)).clamp(0, 1), 0
-    for _ in range(settings.steps):
-        loss = sum(
-            ((own - wanted) / scale).square().sum() for own, wanted in zip(kernels(copies), targets, strict=True)
-        )
-        (gradient,) = torch.autograd.grad(loss, copies, create_graph=True)
-        square = settings.rho * square + (1 - settings.rho) * gradient.square()
-        copies = _confined(settings, copies - settings.learning_rate * gradient / (square + 1e-24).sqrt(), origin)
-    return F.normalize(net(copies), dim=1).unflatten(0, (len(x), -1)).sum(1)
-
-
-def _confined(settings: object, x: Tensor, origin: Tensor) -> Tensor:
-    """The projection with its Jacobian: free pixels follow `x`, less their mean if the L1 limit binds."""
-    projected, total = settings.confine(x.detach(), origin.detach()), partial(torch.sum, dim=(1, 2, 3), keepdim=True)
-    change, inside = projected - origin.detach(), (projected > 0) & (projected < 1)
-    signs = change.sign() * (inside & (change.abs() < settings.c2 - 1e-6))
-    binds, moved = total(change.abs()) > 0.999 * settings.c1, (x - origin) * signs.abs()
-    linear = inside * origin + moved - binds * signs * total(signs * moved) / total(signs.abs()).clamp_min(1)
-    return projected + linear - linear.detach()
-
-
 def right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return torch.stack([uf.predict(model, x, seed=seed).argmax(1) == y for seed in range(16)]).float().mean(0)
 
 
 def gradients(vote: KernelVote, x: Tensor, y: Tensor, args: argparse.Namespace) -> None:
     attack = PGD(40, loss="margin", early_stop=False)
-    views = {"full gradient": partial(unrolled, vote), "identity (scenario B)": vote.committee}
+    views = {"full gradient": partial(vote.committee, full_gradient=True), "identity (scenario B)": vote.committee}
     views["median and noise, with no steps"] = vote.with_settings(steps=0).committee
     header("backward pass", *(f"L∞ {eps}" for eps in args.eps), "seconds")
     for name, view in views.items():
-        via = EOT(Function(torch.enable_grad()(lambda x, view=view: view(x.requires_grad_())), vote), 2)
+        via = EOT(Function(view, vote), 2)
         runs = [measure(partial(attack, via, x, y, uf.Linf(eps)), args.device) for eps in args.eps]
         figures = (f"{100 * right(vote, run.result.examples, y).mean():.1f}" for run in runs)
         row(name, *figures, f"{sum(run.seconds for run in runs):.0f}")

@@ -295,3 +295,25 @@ def test_the_samples_of_many_classes_keep_to_their_memory(monkeypatch):
     assert len(build(samples=None).samples) == 4 * 16
     monkeypatch.setattr(samples, "SAMPLE_BYTES", 9 * build().samples[0].nbytes)
     assert build(samples=None).sample_labels.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"c2": 0.5, "c1": 200}, {"e": 1, "d": 2}, {"rho_is": "momentum", "c1": 4}], ids=str
+)
+def test_the_full_gradient_is_that_of_finite_differences(images, settings):
+    net = small_cnn().double()
+    net[2].inplace = True
+    model, x = build(net, **settings), images[:3].double() * 0.9 + 0.05
+    direction, step = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x), 1e-9
+
+    def total(x, **options):
+        torch.manual_seed(0)
+        return model.committee(x, copies=2, **options)[:, 0].sum()
+
+    expected = float((total(x + step * direction) - total(x - step * direction)).detach()) / (2 * step)
+    full, identity = (
+        float((torch.autograd.grad(total(x.requires_grad_(), full_gradient=each), x)[0] * direction).sum())
+        for each in (True, False)
+    )
+    assert full == pytest.approx(expected, rel=1e-3)
+    assert identity != pytest.approx(expected, rel=1e-2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fakes import FAKES, InFront, Inside
-from helpers import DEVICE, Lambda
+from helpers import DEVICE, Lambda, labelled, small_cnn
 from torch import nn
 
 import unfooled as uf
@@ -131,3 +131,25 @@ def test_a_blind_search_that_wins_is_a_finding(case):
     report = uf.audit(Sealed(net, {"misleading": backwards}), x, y, uf.Linf(0.15), effort="quick")
     assert {"gradient-free-wins", "unbounded-fails"} & {finding.code for finding in report.findings}
     assert not report.trusted
+
+
+def test_a_costly_model_is_attacked_through_its_cheap_views_and_not_trusted():
+    net, shown = small_cnn(), []
+    x, y = labelled(net, 60)
+
+    def costly(x):
+        shown.append(len(x))
+        return net(x)
+
+    expected = uf.audit(model := Lambda(costly), x, y, uf.Linf(0.03))
+    usual, shown[:] = sum(shown), []
+    model.cheap_attack_views = lambda: {"rough": lambda x: net(x * 0.98), "exact": net}
+    report = uf.audit(model, x, y, uf.Linf(0.03))
+    assert 0 < report.robust_accuracy == expected.robust_accuracy < 1
+    assert sum(shown) < usual / 5
+    assert [each.code for each in report.findings if not each.resolved] == ["costly-model"]
+    assert uf.audit(model, x, y, uf.Linf(0.5)).trusted  # with no survivor, there is nothing left to doubt
+    assert uf.audit(model, x[:4], y[:4], uf.Linf(0.03), effort="thorough").trusted
+    curve = uf.audit(model, x, y, uf.Linf(), effort="quick")
+    assert curve.accuracy_at(0.03) == pytest.approx(expected.robust_accuracy, abs=0.1)
+    assert not curve.trusted

@@ -14,7 +14,7 @@ BLOCK_VALUES = 2**22
 
 def maps_of(output: Tensor) -> Tensor:
     """V, in at least single precision."""
-    return output.detach().reshape(*output.shape[:2], -1).to(torch.promote_types(output.dtype, torch.float32))
+    return output.reshape(*output.shape[:2], -1).to(torch.promote_types(output.dtype, torch.float32))
 
 
 def _is_wide(maps: Tensor) -> bool:
@@ -58,6 +58,6 @@ def distance_gradient(maps: Tensor, target: Tensor, scale: Tensor, e: float, d: 
             error = own.sub_(wanted).mul_(scale)
         else:
             lower = own.add_(e).mul_(scale) ** (d - 1)
-            error = own.mul_(lower).sub_(((wanted + e) * scale) ** d).mul_(lower)
+            error = (own * lower).sub_(((wanted + e) * scale) ** d) * lower
         errors.append(maps.mT @ error.mT)  # transposed, so that the channels come out last
     return (errors[0] if len(errors) == 1 else torch.cat(errors, 2)).mT

@@ -1,7 +1,7 @@
 """Moving images toward the polynomial kernel matrices of other images (Dean and Sarkar 2022, 4.2.1)."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,8 +50,27 @@ class Transformation:
         choose("rho_is", self.rho_is, dict.fromkeys(("decay", "momentum")))
 
     def confine(self, x: Tensor, origin: Tensor) -> Tensor:
-        """The nearest point that is within c1 in L1 and c2 in L∞ of `origin`, and in [0, 1]."""
-        return L1(self.c1).project(x, origin, cap=self.c2)
+        """The nearest point that is within c1 in L1 and c2 in L∞ of `origin`, and in [0, 1].
+
+        If `x` has a gradient, so has the result. A free pixel follows `x`, less the mean move if the L1 limit binds.
+        """
+        nearest = L1(self.c1).project(x.detach(), origin.detach(), cap=self.c2)
+        if not x.requires_grad:
+            return nearest
+        total, rounding = partial(torch.sum, dim=(1, 2, 3), keepdim=True), 16 * torch.finfo(x.dtype).eps
+        change, inside = nearest - origin.detach(), (nearest > rounding) & (nearest < 1 - rounding)
+        signs = change.sign() * (inside & (change.abs() < self.c2 - rounding))
+        binds = total(change.abs()) > self.c1 * (1 - rounding**0.5)
+        moved = (x - origin) * signs.abs() - ~inside * origin
+        linear = origin + moved - binds * signs * total(change.sign() * moved) / total(signs.abs()).clamp_min(1)
+        return nearest + (linear - linear.detach())
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Compute with gradients and in full precision, whatever the caller has set, and unseen by the audit's tracer."""
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+        yield
 
 
 class _DeepestLayerError(Exception):
@@ -120,19 +139,23 @@ class Matcher:
         return found
 
     def _gradient(self, x: Tensor, targets: Matrices, scale: Tensor) -> Tensor:
-        """The gradient of the summed squared differences from the `targets`, up to a factor for each image."""
-        edges, errors, e, d = [], [], self.settings.e, self.settings.d
+        """The gradient of the summed squared differences from the `targets`, up to a factor for each image.
+
+        If `x` has a gradient, so has the result.
+        """
+        edges, errors, e, d, unrolled = [], [], self.settings.e, self.settings.d, x.requires_grad
 
         def visit(name: str, output: Tensor) -> None:
             if output.requires_grad:
                 edges.append(get_gradient_edge(output))  # an in-place ReLU would change `output`, but not this
-                error = kernels.distance_gradient(kernels.maps_of(output), targets[name], scale, e, d)
+                maps = kernels.maps_of(output.clone() if unrolled else output.detach())
+                error = kernels.distance_gradient(maps, targets[name], scale, e, d)
                 errors.append(error.reshape(output.shape).to(output.dtype))
 
-        self._run_layers(leaf := x.detach().requires_grad_(), visit)
+        self._run_layers(leaf := x if unrolled else x.detach().requires_grad_(), visit)
         if not edges:
             raise InputError("No gradient leads from the chosen layers to the image, so the vote can't transform it.")
-        return torch.autograd.grad(edges, leaf, errors)[0]
+        return torch.autograd.grad(edges, leaf, errors, create_graph=unrolled)[0]
 
     def transform(self, origin: Tensor, noise: Tensor, targets: Matrices) -> Tensor:
         """RMSprop on one batch, from `origin` plus `noise`, which is in [-1, 1], toward `targets`."""
@@ -147,6 +170,13 @@ class Matcher:
             return self._transform(*padded)[:count]
         return self.graph(self._transform, *padded)[:count].clone()
 
+    def backward(self, origin: Tensor, noise: Tensor, targets: Matrices, gradient: Tensor) -> Tensor:
+        """Turn a `gradient` for the result of `transform` into one for `origin`, through all the steps."""
+        with torch.enable_grad():
+            matrices, origin = (targets[name] for name in self.settings.layers), origin.detach().requires_grad_()
+            copies = self._transform(origin, noise, *matrices)
+            return torch.autograd.grad(copies, origin, gradient)[0].nan_to_num(0, 0, 0)
+
     def _transform(self, origin: Tensor, noise: Tensor, *matrices: Tensor) -> Tensor:
         settings, targets = self.settings, dict(zip(self.settings.layers, matrices, strict=True))
         decay, momentum = (settings.rho, 0) if settings.rho_is == "decay" else (0.99, settings.rho)
@@ -157,9 +187,9 @@ class Matcher:
         square, velocity = torch.zeros_like(x), torch.zeros_like(x)
         for _ in range(settings.steps):
             gradient = self._gradient(x, targets, scale).nan_to_num(0, 0, 0).contiguous()
-            square.lerp_(gradient.square(), 1 - decay)
-            velocity.mul_(momentum).addcdiv_(gradient, square.sqrt().add_(1e-18))
-            x = settings.confine(x.sub_(velocity, alpha=settings.learning_rate), origin)
+            square = square.lerp(gradient.square(), 1 - decay)
+            velocity = torch.addcdiv(momentum * velocity, gradient, (square + 1e-36).sqrt())
+            x = settings.confine(x.sub(velocity, alpha=settings.learning_rate), origin)
         return x if settings.steps else settings.confine(x, origin)
 
     def losses(self, images: Tensor, samples: Tensor) -> dict[str, Tensor]:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from unfooled.data.splits import spaced
-from unfooled.defenses import counting
+from unfooled.defenses import counting, vote_views
 from unfooled.defenses.baselines import median
 from unfooled.defenses.layers import layer_names, stages
-from unfooled.defenses.matching import Matcher, Matrices, Transformation
+from unfooled.defenses.matching import Matcher, Matrices, Transformation, isolated
 from unfooled.defenses.samples import choose_samples
 from unfooled.errors import InputError, require_count
 from unfooled.models import Wrapper
@@ -71,13 +71,6 @@ class Explanation:
     quorum: int
     class_names: Sequence[str] | None
     sample_classes: Tensor
-
-
-@contextmanager
-def _isolated(device: torch.device) -> Iterator[None]:
-    """Compute with gradients and in full precision, whatever the caller has set, and unseen by the audit's tracer."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-        yield
 
 
 class KernelVote(Wrapper):
@@ -168,7 +161,7 @@ class KernelVote(Wrapper):
         self.quorum = -(-9 * self.voters // 10) if quorum is None else quorum
         require_count("quorum", self.quorum, most=self.voters)
         self._prepared_for: object = None
-        with _isolated(samples.device):
+        with isolated(samples.device):
             self._prepare()
 
     @property
@@ -235,7 +228,7 @@ class KernelVote(Wrapper):
         Returns:
             The choices. Passing them to `vote(x, draws)`, `copies` or `ballots` makes that call repeatable.
         """
-        with _isolated(x.device):
+        with isolated(x.device):
             ((_, draws),) = self._parts(x, size=len(x))
         return draws
 
@@ -291,7 +284,7 @@ class KernelVote(Wrapper):
 
     def forward(self, x: Tensor, draws: Draws | None = None) -> Tensor:
         logits = scores_of(self.net(x.clone()), len(x))
-        with _isolated(x.device):
+        with isolated(x.device):
             bare, answers, done = logits.detach().clone(), [], 0
             for smooth, drawn in self._parts(x, draws) if len(x) else ():
                 answers.append(self._answers(smooth, drawn, bare[done : (done := done + len(smooth))]))
@@ -307,7 +300,7 @@ class KernelVote(Wrapper):
         Returns:
             The copies, in the shape (images, copies, channels, height, width). They carry no gradient.
         """
-        with _isolated(x.device):
+        with isolated(x.device):
             return torch.cat([self._copies(*part) for part in self._parts(x, draws)]).unflatten(0, (len(x), -1))
 
     def ballots(self, x: Tensor, draws: Draws | None = None) -> Tensor:
@@ -320,7 +313,7 @@ class KernelVote(Wrapper):
         Returns:
             The network's label for each copy, in the shape (images, copies).
         """
-        with _isolated(x.device):
+        with isolated(x.device):
             scores = [self._matcher.view.scores(self._copies(*part)) for part in self._parts(x, draws)]
             return torch.cat(scores).argmax(1).view(len(x), -1)
 
@@ -335,7 +328,7 @@ class KernelVote(Wrapper):
             The transformed images, and a dict from each layer to each image's loss before the transformation. The loss
             is the summed squared difference between the two kernel matrices.
         """
-        with _isolated(x.device):
+        with isolated(x.device):
             smooth, goals = self._smoothed(x), self._smoothed(samples)
             self._prepare()
             moved = self._matcher.transform(smooth, uniform_noise(smooth), self._matcher.matrices(goals))
@@ -354,7 +347,7 @@ class KernelVote(Wrapper):
         Raises:
             InputError: There is more than one image, or its shape is not that of the samples.
         """
-        with _isolated(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
+        with isolated(self.samples.device), seeded_torch(derive_seed("model", seed), self.samples.device):
             x = place(as_images(image[None] if getattr(image, "ndim", 4) == 3 else image), self.net)
             if len(x) != 1:
                 raise InputError(f"explain takes one image, not {len(x)}.")
@@ -366,48 +359,63 @@ class KernelVote(Wrapper):
         classes = self.sample_labels[rows]
         return Explanation(x[0], smooth[0], samples, copies, ballots, *answers, self.quorum, names, classes)
 
-    def committee(self, x: Tensor) -> Tensor:
+    def committee(self, x: Tensor, *, full_gradient: bool = False, copies: int | None = None) -> Tensor:
         """Compute a differentiable substitute for the vote, which the paper's attacker uses in its scenario B.
-
-        The backward pass goes through the network and the median filter, and treats the RMSprop steps as the identity.
 
         Args:
             x: A batch of images in [0, 1], of the same shape as the samples.
+            full_gradient: Whether the backward pass goes through the RMSprop steps, which costs about four times as
+                much. By default it treats them as the identity, as the paper does.
+            copies: Use only this many of each image's copies, chosen at random. By default all are used.
 
         Returns:
             For each image, the sum of its copies' logits, each divided by its L2 norm.
+
+        Raises:
+            InputError: `copies` is out of range.
         """
-        smooth = median(place(x, self.net))
-        copies = (self.copies(x) + (smooth - smooth.detach())[:, None]).flatten(0, 1)
+        smooth, draws = median(place(x, self.net)), self.draw(x)
+        with isolated(x.device):
+            if copies is not None:
+                require_count("copies", copies, most=self.voters)
+                chosen = torch.rand(draws.samples.shape, device=smooth.device).argsort(1) < copies
+                draws = Draws(*(each[chosen].unflatten(0, (len(x), -1)) for each in (draws.samples, draws.noise)))
+            made = self.copies(x, draws).flatten(0, 1)
+        origin = smooth.repeat_interleave(draws.samples.shape[1], 0)
+        path = origin - origin.detach()
+        if full_gradient and path.requires_grad:
+            path.register_hook(partial(self._through_the_steps, origin.detach(), draws))
         # The network runs again in the backward pass, batch by batch: a graph for every copy would not fit in memory.
-        view, run = self._matcher.view, _isolated(x.device)(self._matcher.view.run)
-        scores = torch.cat([checkpoint(run, batch, use_reentrant=False) for batch in copies.split(view.batch_size)])
+        view, run = self._matcher.view, isolated(x.device)(self._matcher.view.run)
+        batches = (made + path).split(view.batch_size)
+        scores = torch.cat([checkpoint(run, batch, use_reentrant=False) for batch in batches])
         return F.normalize(scores, dim=1).unflatten(0, (len(x), -1)).sum(1)
+
+    def _through_the_steps(self, origin: Tensor, draws: Draws, gradient: Tensor) -> Tensor:
+        """Each step keeps a forward and a backward pass in memory, so the batches are that much smaller."""
+        size = max(1, self._matcher.view.batch_size // max(1, 2 * self.transformation.steps))
+        with isolated(origin.device):
+            columns = origin, draws.noise.flatten(0, 1), draws.samples.flatten(), gradient
+            batches = zip(*(each.split(size) for each in columns), strict=True)
+            return torch.cat(
+                [self._matcher.backward(x, noise, self._targets(rows), up) for x, noise, rows, up in batches]
+            )
 
     def attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
         """Offer the audit functions to take gradients from, since the vote itself has no useful gradient.
 
         Returns:
-            What the paper's two attackers use: the bare network as "scenario A", and `committee` as "scenario B".
+            What the paper's two attackers use: the bare network as "scenario A", and `committee` as "scenario B". Then
+            "full gradient", which is `committee` on a few copies, with the true gradient through their steps.
         """
-        return {"scenario A": self.net, "scenario B": self.committee}
+        unrolled = partial(vote_views.unrolled, self)
+        return {"scenario A": self.net, "scenario B": self.committee, "full gradient": unrolled}
 
     def cheap_attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
-        """Offer the audit views that leave out the RMSprop steps, which are nearly all of the vote's cost.
+        """Offer the audit views that make few RMSprop steps, which are nearly all of the vote's cost.
 
         Returns:
-            The network on two smoothed copies with opposite noise, and the mean of that and the bare network.
+            The network on two smoothed copies with opposite noise, which the audit uses on all images. Then, for the
+            images that are closest to breaking, the mean of that and the bare network, and the full gradient.
         """
-        return {"median and noise": self._noisy, "with the bare network": self._joint}
-
-    def _noisy(self, x: Tensor) -> Tensor:
-        """RMSprop's steps are long, so they leave most pixels as far from the smoothed image as a copy may go."""
-        smooth, settings = median(place(x, self.net)), self.transformation
-        with _isolated(x.device):
-            origin = smooth.detach().repeat(2, 1, 1, 1)
-            noise = settings.c2 * uniform_noise(smooth.detach()).sign()
-            change = settings.confine(origin + torch.cat([noise, -noise]), origin) - origin
-        return scores_of(self.net(smooth.repeat(2, 1, 1, 1) + change), len(change)).unflatten(0, (2, -1)).mean(0)
-
-    def _joint(self, x: Tensor) -> Tensor:
-        return (self._noisy(x) + scores_of(self.net(x.clone()), len(x))) / 2
+        return {name: partial(view, self) for name, view in vote_views.CHEAP.items()}

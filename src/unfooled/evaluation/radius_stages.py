@@ -25,7 +25,7 @@ from unfooled.evaluation.radius_scheduler import (
 from unfooled.evaluation.sampling import SelfCheckResult
 from unfooled.evaluation.self_check import SelfCheck, gradient_attacks, random_sample
 from unfooled.evaluation.stage_log import radii_on_host
-from unfooled.evaluation.stages import GradientAttacks, PixelExchange, RefinementOverDraws
+from unfooled.evaluation.stages import GradientAttacks, PixelExchange, RefinementOverDraws, RefinementThroughSpares
 from unfooled.evaluation.state import AuditState, Stage
 from unfooled.runtime.model_info import HALF_ROUNDING
 from unfooled.runtime.prediction import magnitude
@@ -45,7 +45,8 @@ def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_sh
         one_less = Bisection("one pixel less", [PositionSearch(), PixelExchange()], 6, first=1 / 1.02)
         bisected = [*[one_less] * (1 + threat.movable), *bisected]  # a patch's grid has another offset each time
     if plan.model.random:  # one draw can't tell on which side of the boundary a step is
-        attacks = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, RefinementOverDraws()]
+        refinement = RefinementThroughSpares() if plan.saves_calls else RefinementOverDraws()
+        attacks: list[Stage] = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, refinement]
         bisection = Bisection("bisection", attacks, 9, brief=9 if plan.brief else 6)
         return [bisection, *bisected, *[CheckBelowTheRadii(checked_share)] * (not (plan.brief or plan.saves_calls))]
     if plan.brief:

@@ -66,6 +66,16 @@ class Schedule:
     before: Schedule | None = None
     saves_calls: bool = False
 
+    @property
+    def choosing_draws(self) -> int:
+        """How often a random model is run on a proposal."""
+        return 4 * self.draws
+
+    @property
+    def scoring_draws(self) -> int:
+        """How often it is run on a final example."""
+        return self.choosing_draws if self.saves_calls else 2 * self.choosing_draws
+
     def for_costly_model(self) -> Schedule:
         """The same attacks on fewer draws. Only the highest effort treats such a model like any other."""
         return self if self.before else replace(self, draws=1, saves_calls=True)
@@ -154,6 +164,7 @@ SHRINKING = Round("shrinking radius", 2, TargetedPGD(24, 1.5, width=1.6, first_r
 PATCH_RESTARTS = Round("patch restarts", 1, TargetedPGD(9, 1, width=0.5, start="patched"), repeats=4)
 BEST_RESTART = Round("restart from the best point", 1, TargetedPGD(24, 2, width=1.6, start="best"))
 OVER_DRAWS = Round("refinement over draws", 2, TargetedPGD(30, 0.6, width=0, momentum=0.8, start="best"))
+THROUGH_SPARES = replace(OVER_DRAWS, targets=1)
 FROM_TARGET = Round("from the target class", 2, TargetedPGD(24, 1.2, width=0, start="target"))
 
 SHORT_REFINEMENT = Round("refinement", 1, TargetedPGD(10, 0.4, width=0, momentum=0.5, start="best"))

@@ -108,7 +108,7 @@ class ShardAudit:
     @property
     def draws(self) -> int:
         """How often the final examples are scored."""
-        return 8 * self.schedule.draws if self.plan.model.random else 1
+        return self.schedule.scoring_draws if self.plan.model.random else 1
 
     def run(self, shard: Shard, generator: torch.Generator, deadline: float) -> ShardResult:
         return _Run(self, shard, generator, deadline).result()
@@ -204,7 +204,9 @@ class _Run:
         clean, (_, labels, classes, _), goal = self.clean, self.shard, self.audit.goal
         # Misclassified images cost nothing and can be the starts of searches for others, but rejected ones would cost.
         attacked = self.scorer.indices
-        if goal.abstain is not None:
+        if self.audit.plan.saves_calls:
+            attacked = where(clean.right > 0)
+        elif goal.abstain is not None:
             attacked = where((clean.right > 0) | (clean.predictions != goal.abstain))
         found = [self._found(threats[0], attacked, None)]
         for threat in threats[1:]:
@@ -247,9 +249,8 @@ class _Run:
     def _start(self, threat: Threat, index: Tensor) -> AuditState:
         audit, meter, random = self.audit, self.audit.meter, self.audit.plan.model.random
         shard = self.shard.images[index], self.shard.classes[index], threat
-        judge = Judge(
-            audit.real, *shard, goal=audit.goal, smallest=threat.radius is None, draws=max(audit.draws // 2, 1)
-        )
+        draws = audit.schedule.choosing_draws if random else 1
+        judge = Judge(audit.real, *shard, goal=audit.goal, smallest=threat.radius is None, draws=draws)
         judge.offer_clean(judge.indices)
         job = Job(judge, replace(audit.fast, exact=not random), self.generator, deadline=self.deadline)
         if meter:  # the threats that are left share the queries that are

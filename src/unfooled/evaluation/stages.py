@@ -8,12 +8,13 @@ from unfooled.attacks.square import search_by_scores
 from unfooled.evaluation.black_box import BlackBoxAttacks, LateBlackBoxAttacks
 from unfooled.evaluation.diagnostics.plan import Plan
 from unfooled.evaluation.positions import PositionSearch
-from unfooled.evaluation.schedule import OVER_DRAWS
+from unfooled.evaluation.schedule import OVER_DRAWS, THROUGH_SPARES
 from unfooled.evaluation.self_check import SelfCheck
 from unfooled.evaluation.state import AuditState, Stage
 
 REFINED, REFINING_QUERIES = 12, 250  # images at a time, and queries for each
 MOST_OVER_DRAWS = 3  # rounds
+COSTLY_WAVE, COSTLY_SHARE = 4, 0.05  # the fewest images that a costly view gets at a time, and their share of all
 NEARLY = 0.03  # the share of its clean margin that an image has left, if it is to be refined without gradients
 NEARLY_BY_PIXELS, EXCHANGED = 0.4, 16  # the same where whole pixels change, and the images at a time
 
@@ -22,6 +23,8 @@ def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list
     """The stages that each shard goes through at a fixed radius. `extra` are the user's own."""
     if plan.brief:
         return [GradientAttacks(), *extra]
+    if plan.saves_calls:
+        return [GradientAttacks(), PositionSearch(), RefinementThroughSpares(), *extra]
     attacks = [
         GradientAttacks(),
         PositionSearch(),
@@ -31,8 +34,6 @@ def stages_for(plan: Plan, extra: Sequence[Stage], checked_share: float) -> list
         PixelExchange(),
         *extra,
     ]
-    if plan.saves_calls:
-        return attacks
     return [*attacks, SelfCheck(checked_share), *([] if plan.black_box else [LateBlackBoxAttacks()])]
 
 
@@ -61,6 +62,29 @@ class RefinementOverDraws(Stage):
                 return
             judge.rescore(judge.draws)  # or an example that was lucky in its draws would keep out a better one
             state.schedulers[0].attack_images(OVER_DRAWS, partly_fooled)
+
+
+class RefinementThroughSpares(Stage):
+    """Attack ever further survivors through each of a costly model's other views, for as long as that gains."""
+
+    name = "refinement through other views"
+
+    def run(self, state: AuditState) -> None:
+        if not (state.schedulers and state.plan.spares) or state.job.expired:
+            return
+        first, judge = state.schedulers[0], state.judge
+        judge.rescore(judge.draws)  # so few draws often take an example for better than it is
+        for spare in state.plan.spares:
+            scheduler = state.scheduler(spare)
+            scheduler.targets, scheduler.margins = first.targets, first.margins.copy()
+            queue = np.lexsort([first.margins.min(1), -scheduler.progress])
+            size = max(COSTLY_WAVE, round(COSTLY_SHARE * len(queue)))
+            while len(queue := queue[scheduler.alive[queue]]) and not state.job.expired:
+                before, wave = scheduler.progress, queue[:size]
+                scheduler.attack_images(THROUGH_SPARES, wave)
+                if not len(gained := wave[(scheduler.progress > before)[wave]]):
+                    break
+                queue = np.concatenate([gained, queue[size:]])
 
 
 class BlackBoxRefinement(Stage):

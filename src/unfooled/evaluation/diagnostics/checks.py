@@ -139,7 +139,7 @@ IF_FAILED = {
     "it gets its normalisation (--mean, --std) and size (--size).",
     "input-convention": "The model seems to expect {convention}, or something close: with that its clean accuracy is "
     "{value:.0%}, and as it is {accuracy:.0%}. {advice}",
-    "deterministic": "The model is random: {evidence}. Attacks averaged their gradients over up to {draws} draws, and "
+    "deterministic": "The model is random: {evidence}. Each gradient was the mean of at most {draws} of its runs, and "
     "the figures are expected accuracies on {scoring_draws} fresh draws of each image.",
     "batch-independent": "The scores of {value:.0%} of the images tried changed with the other images in their batch, "
     "as they do with batch statistics. The figure may not hold for other batches.",

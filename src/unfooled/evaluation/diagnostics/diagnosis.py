@@ -62,7 +62,7 @@ class _Diagnosis:
         if probes.uses_low_precision(real, x[:2]):
             real = replace(real, info=real.info.updated(rounding=HALF_ROUNDING))
         self.repeatable = not probes.differ(*(probes.seeded_scores(real, x) for _ in range(2))).any()
-        self.checks, self.info = check_randomness(real, self.images[:PROBED], random, schedule.draws)
+        self.checks, self.info = check_randomness(real, self.images[:PROBED], random, schedule)
         self.own = GradientProbe.of(real, self.points)
 
     def _candidates(self) -> Candidates:
@@ -88,7 +88,8 @@ class _Diagnosis:
             found.add(found.cheap(), classes)
             if found.views:
                 checks.append(check("tested-views", False, len(found.views)))
-                return plan(views=[each.surrogate for each in found.views], saves_calls=True)
+                first, *others = (each.surrogate for each in found.views)
+                return plan(views=[first], spares=others, saves_calls=True)
         probabilities = bool(of_scores) and not of_scores[0].passed
         found.add(found.first(self.own, repeatable=self.repeatable, probabilities=probabilities), classes)
         nearby = exists and Topic.FALSE_GRADIENT in _doubts(checks)

@@ -65,7 +65,7 @@ class Plan(BaseModel):
         model: The model's description.
         images: The indices of the images on which views are fitted and calibrated.
         views: Each gets the whole schedule, the strongest first. With none, there is no gradient to follow.
-        spares: Views that seemed weaker. The self-check gives them another chance.
+        spares: Views that seemed weaker. The self-check gives them another chance or, with `saves_calls`, a stage.
         checks: The diagnosis's checks.
         causes: What tracing found to hide the gradient.
         black_box: The gradients lead nowhere, so attacks without them get their full budget.
