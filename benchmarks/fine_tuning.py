@@ -21,7 +21,7 @@ from unfooled.training.pretrained import trained_weight_size
 from unfooled.training.recipes import recipe_for
 
 TRAINING_IMAGES, TEST_IMAGES = 2000, 1000
-RUNS = "default", "1/3", "3", "scratch"
+RUNS = "default", "1/9", "1/3", "3", "scratch"
 
 
 def write_folder(name: str, folder: Path) -> None:

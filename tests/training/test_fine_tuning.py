@@ -62,6 +62,14 @@ def test_the_rate_follows_the_size_of_the_weights_and_not_the_name_of_the_data(d
 
 
 @pytest.mark.filterwarnings("ignore::unfooled.training.CollapseWarning")
+@pytest.mark.parametrize(("layer", "share"), [(nn.BatchNorm1d, 0.073), (nn.LayerNorm, 0.006)])
+def test_against_an_attack_batch_norm_allows_a_higher_rate(digits, few, layer, share):
+    net = trained(digits).insert(2, layer(64))
+    history = uf.train(net, few, THREAT, steps=1)
+    assert history.recipe.learning_rate == pytest.approx(share * history.weight_size, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::unfooled.training.CollapseWarning")
 def test_a_threat_gets_fewer_attack_steps_on_a_large_trained_network(digits, few):
     nets = dense(1300), trained(digits), trained(digits, 1300)
     objectives = [uf.train(net, few, THREAT, steps=1).recipe.objective for net in nets]

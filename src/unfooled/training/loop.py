@@ -66,7 +66,7 @@ def train(
     """Train a network in place, and leave it in eval mode with the weights of its best epoch.
 
     Settings that are left as None come from `preset`. By default a network whose weights have been trained before is
-    fine-tuned, with fewer epochs and a lower learning rate. Training stores the weights with the channels last, and
+    fine-tuned, with fewer epochs and a rate that suits its weights. Training stores them with the channels last, and
     computes in bfloat16, if a check on 16 images shows that the network's scores and gradients stay the same.
 
     Args:

@@ -21,6 +21,7 @@ SIMPLE_IMAGE = 32 * 32  # the most values in an image that is quickly learned, s
 LARGE_NETWORK = 1_000_000  # weights
 FINE_TUNING_EPOCHS = 10
 STEP, STEP_WITH_BATCH_NORM = 0.006, 0.008  # a trained network's learning rate, as a share of the size of its weights
+ADVERSARIAL_STEP, HIGHEST_RATE = 0.073, 0.02  # the same with batch norm against an attack, and its limit
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def default_recipe(net: nn.Module, data: Data) -> Recipe:
     """Choose the default settings for ordinary training.
 
     For an adversarial objective, `uf.train` also averages the weights and ramps up the radius, and it counts each
-    replay of free training as an epoch.
+    replay of free training as an epoch. A trained network with batch norm then gets a higher learning rate.
 
     Args:
         net: The network. Its architecture, its feedback rule, and whether its weights have been trained affect the
@@ -87,7 +88,7 @@ def default_recipe(net: nn.Module, data: Data) -> Recipe:
     return _default_recipe(net, data, trained_weight_size(net))
 
 
-def _default_recipe(net: nn.Module, data: Data, weight_size: float | None) -> Recipe:
+def _default_recipe(net: nn.Module, data: Data, weight_size: float | None, *, adversarial: bool = False) -> Recipe:
     simple = math.prod(data.shape) <= SIMPLE_IMAGE
     recipe = Recipe(12 if simple else 30, 128 if len(data.train) > 10_000 else 64, augmentation=data.augmentation)
     if isinstance(net, RecurrentAttention):
@@ -102,8 +103,10 @@ def _default_recipe(net: nn.Module, data: Data, weight_size: float | None) -> Re
         return recipe
     # Adam moves each weight by about the learning rate, so the weights' own size says how much that destroys.
     has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in net.modules())
-    rate = float(f"{weight_size * (STEP_WITH_BATCH_NORM if has_batch_norm else STEP):.2g}")
-    return replace(recipe, epochs=FINE_TUNING_EPOCHS, learning_rate=min(rate, recipe.learning_rate))
+    step, most = STEP_WITH_BATCH_NORM if has_batch_norm else STEP, recipe.learning_rate
+    if adversarial and has_batch_norm and not feedback.rule_of(net):  # robust features must be learned nearly anew
+        step, most = ADVERSARIAL_STEP, HIGHEST_RATE
+    return replace(recipe, epochs=FINE_TUNING_EPOCHS, learning_rate=min(float(f"{weight_size * step:.2g}"), most))
 
 
 def _default_attack(net: nn.Module, threat: Threat, weight_size: float | None) -> PGDTraining:
@@ -146,7 +149,10 @@ def recipe_for(
     if isinstance(given.get("objective"), Threat | list | tuple):
         given["objective"] = _default_attack(net, require_threat(given["objective"]), weight_size)
     presets: dict[str, Callable[[nn.Module, Data], Recipe]]
-    presets = {"default": partial(_default_recipe, weight_size=weight_size), "paper": paper_recipe}
+    default = partial(
+        _default_recipe, weight_size=weight_size, adversarial=isinstance(given.get("objective"), Adversarial)
+    )
+    presets = {"default": default, "paper": paper_recipe}
     recipe = preset if isinstance(preset, Recipe) else choose("preset", preset, presets)(net, data)
     if preset == "default" and isinstance(objective := given.get("objective"), Adversarial):
         replays = objective.replays if isinstance(objective, FreeTraining) else 1
