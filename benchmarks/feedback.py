@@ -79,7 +79,7 @@ def search(args: argparse.Namespace) -> None:
         return best.validation_accuracy
 
     header("steps", "learning rate", "scale of B", "validation", "test")
-    found = {(rate, 1.0): validated(rate, 1.0, args.steps // 20) for rate in (3e-5, 1e-4, 3e-4, 1e-3)}
+    found = {(rate, 1.0): validated(rate, 1.0, args.steps // 20) for rate in args.rates}
     rate = max(found, key=found.get)[0]
     found |= {(rate, scale): validated(rate, scale, args.steps // 20) for scale in (0.1, 10.0)}
     validated(*max(found, key=found.get), args.steps)
@@ -120,6 +120,7 @@ if __name__ == "__main__":
     options.add_argument("part", choices=parts)
     options.add_argument("--device", default="cpu")
     options.add_argument("--steps", type=int, default=60_000)
+    options.add_argument("--rates", type=float, nargs="+", default=(3e-5, 1e-4, 3e-4, 1e-3))
     options.add_argument("--rules", nargs="+", default=RULES, choices=RULES)
     arguments = options.parse_args()
     print(hardware(arguments.device), end="\n\n")
