@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import unfooled as uf
 from unfooled.attacks import BIM, Function
-from unfooled.defenses import DEFENSES, KernelVote, RandomizedSmoothing
+from unfooled.defenses import DEFENSES, KernelVote
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from literal_vote import literal_vote
@@ -73,7 +73,7 @@ def audit(args: argparse.Namespace) -> None:
     report = uf.audit(net, x, y, THREAT)
     row("none", accuracy(net, x, y), accuracy(net, PAPERS(net, x, y).examples, y), "", *outcome(report))
     for name, kind in reversed(DEFENSES.items()):
-        if kind is RandomizedSmoothing:  # it needs a network that was trained with its noise
+        if name not in args.defenses:
             continue
         model = kind(net, data.train.pixels, data.train.labels, DEEP, 9) if kind is KernelVote else kind(net)
         report = uf.audit(model, x, y, THREAT)
@@ -118,6 +118,8 @@ def main() -> None:
     options.add_argument("part", choices=parts)
     options.add_argument("--net", type=Path, help="a resnet18 checkpoint for CIFAR-10")
     options.add_argument("--images", type=int, default=100)
+    usual = [name for name in DEFENSES if name != "smoothing"]  # which needs a network that was trained with its noise
+    options.add_argument("--defenses", nargs="+", choices=usual, default=usual)
     args = options.parse_args()
     print(hardware(args.device), end="\n\n")
     parts[args.part](args)

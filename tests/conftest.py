@@ -9,6 +9,7 @@ import unfooled as uf
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or a child with several threads spins while other workers need the cores
 torch.backends.cudnn.deterministic = True  # seeds can only repeat if the kernels do
 
 

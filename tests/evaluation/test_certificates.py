@@ -126,6 +126,7 @@ def test_an_audit_shows_both_bounds_and_breaks_no_certified_image(tmp_path):
     assert report.robust_accuracy == pytest.approx(
         float((Linear(40, (1, 4, 4)).distance(uf.L2) > 0.2).float().mean()), abs=0.05
     )
+    assert "costly-model" in [each.code for each in report.findings]
     assert torch.equal(uf.Report.load(tmp_path).certified, report.certified)
     assert "Certified accuracy" in uf.reporting.audit_page(report)
     assert json.loads(uf.reporting.tables.audit_json(report))["certified_accuracy"] == report.certified_accuracy

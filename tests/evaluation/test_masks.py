@@ -153,3 +153,25 @@ def test_a_costly_model_is_attacked_through_its_cheap_views_and_not_trusted():
     curve = uf.audit(model, x, y, uf.Linf(), effort="quick")
     assert curve.accuracy_at(0.03) == pytest.approx(expected.robust_accuracy, abs=0.1)
     assert not curve.trusted
+    assert "self-check" not in [each.name for each in curve.checks]
+
+
+@pytest.mark.parametrize("threat", [uf.Linf(0.03), uf.Linf()], ids=str)
+def test_a_second_model_gets_every_image_of_a_costly_model(threat):
+    net = small_cnn()
+    x, y = labelled(net, 24)
+    model = Lambda(lambda x: net(x))
+    model.cheap_attack_views = lambda: {"backwards": lambda x: net(2 * x.detach() - x)}
+    found, misled = (uf.audit(model, x, y, threat, via=via, effort="quick") for via in (net, None))
+    expected = uf.audit(net, x, y, uf.Linf(0.03)).robust_accuracy
+    assert (found.radii > 0.0301).float().mean() == pytest.approx(expected, abs=0.1)
+    assert (misled.radii > 0.0301).float().mean() > expected + 0.15
+
+
+def test_a_costly_model_under_suspicion_is_audited_like_any_other():
+    net = small_cnn()
+    x, y = labelled(net, 8)
+    model = Lambda(lambda x: net(2 * x.detach() - x + 1e-3 * torch.randn_like(x)))
+    model.cheap_attack_views = lambda: {"without noise": net}
+    report = uf.audit(model, x, y, uf.Linf(0.03), effort="quick")
+    assert (report.draws, "costly-model" in [each.code for each in report.findings]) == (16, False)

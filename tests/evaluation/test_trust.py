@@ -221,7 +221,8 @@ def test_more_breakable_survivors_than_are_ruled_out_would_have_shown_in_the_sam
 
 
 def test_every_check_has_a_message_for_both_outcomes():
-    assert list(CHECKS) == list(IF_PASSED) == list(IF_FAILED)
+    assert list(CHECKS) == list(IF_FAILED)
+    assert CHECKS.keys() ^ IF_PASSED.keys() == {"tested-views"}
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if name not in ("fidelity", "same-boundary")])

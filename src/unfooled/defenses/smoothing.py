@@ -13,7 +13,8 @@ from unfooled.models import Wrapper
 from unfooled.runtime.outputs import scores_of
 from unfooled.runtime.prediction import default_batch_size
 
-FIRST_DRAWS, VIEW_DRAWS, MOST_DRAWS = 16, 4, 10**6
+FIRST_DRAWS, MOST_DRAWS = 16, 10**6
+VIEW_DRAWS, REFINING_DRAWS = 4, 32  # for one gradient
 CLEAR_LEAD = 2 * math.log(1000)  # by Hoeffding's bound, a lead whose square is this × the votes is luck once in 1,000
 
 
@@ -91,6 +92,14 @@ class RandomizedSmoothing(Wrapper):
             The logarithm of the mean probabilities over a few draws, which Salman et al. 2019 attack.
         """
         return {"mean probabilities": partial(self._soft, VIEW_DRAWS)}
+
+    def cheap_attack_views(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Tell the audit that this model is costly, since a call near its boundary takes all its draws.
+
+        Returns:
+            The same view, and one with more draws for the images that are closest to breaking.
+        """
+        return self.attack_views() | {"mean probabilities over more draws": partial(self._soft, REFINING_DRAWS)}
 
 
 def _mean_probabilities(scores: Tensor) -> Tensor:

@@ -18,9 +18,11 @@ from unfooled.runtime.devices import place, precision_of
 from unfooled.runtime.display import as_list, data_frame
 from unfooled.runtime.inputs import gathered, require_classes
 from unfooled.runtime.modes import borrowed
+from unfooled.runtime.optimizing import optimized
 from unfooled.runtime.prediction import default_batch_size, predict
 from unfooled.runtime.progress import bar
 from unfooled.runtime.seeding import derive_seed, seeded
+from unfooled.runtime.view import View
 from unfooled.threats import Threat, require_threat
 
 DRAWS, MOST_DRAWS, ERROR_RATE = 100_000, 10**9, 0.001
@@ -33,6 +35,11 @@ class Smoothed(Protocol):
     sigma: float
 
     def count_votes(self, x: Tensor, draws: int) -> Tensor: ...
+
+
+def fastest_smoothed(*views: View) -> Smoothed | None:
+    """The first of the views' models that can count votes. An optimised copy does so about twice as fast."""
+    return next((view.model for view in views if isinstance(view.model, Smoothed)), None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -140,9 +147,10 @@ def certify(
     require_classes(y, predict(model, first, seed=0).shape[1])
     fitted, size = threat.for_images(len(y), first), default_batch_size(first)
     with borrowed(model), seeded(derive_seed("certify", seed), first.device), bar("Certifying", len(y), progress) as at:
+        fast = fastest_smoothed(optimized(real := View.of(model, first), first), real)
         for rows in (slice(start, start + size) for start in range(0, len(y), size)):
             some = place(x[rows], model), y[rows].to(first.device), fitted.select(rows)
-            found.append(certified_radii(smoothed, *some, draws, error_rate))
+            found.append(certified_radii(fast, *some, draws, error_rate))
             at(advance=len(some[1]))
     radii, made = (torch.cat(column).to(y.device) for column in zip(*found, strict=True))
     surest = sequential.looks(draws, error_rate)[draws] ** (1 / draws)

@@ -44,7 +44,7 @@ def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_sh
     if threat.whole_numbers and not plan.brief:
         one_less = Bisection("one pixel less", [PositionSearch(), PixelExchange()], 6, first=1 / 1.02)
         bisected = [*[one_less] * (1 + threat.movable), *bisected]  # a patch's grid has another offset each time
-    if plan.model.random:  # one draw can't tell on which side of the boundary a step is
+    if plan.bisects:
         refinement = RefinementThroughSpares() if plan.saves_calls else RefinementOverDraws()
         attacks: list[Stage] = [GradientAttacks(), *[BlackBoxAttacks()] * plan.black_box, refinement]
         bisection = Bisection("bisection", attacks, 9, brief=9 if plan.brief else 6)

@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from unfooled.evaluation.certificates import Smoothed
+from unfooled.evaluation.certificates import fastest_smoothed
 from unfooled.evaluation.diagnostics.diagnosis import diagnose
 from unfooled.evaluation.diagnostics.plan import Plan
-from unfooled.evaluation.diagnostics.views import CHEAP_VIEWS, ViewBuilder, offered_by
+from unfooled.evaluation.diagnostics.views import ViewBuilder
 from unfooled.evaluation.records import StageRecord
 from unfooled.evaluation.sampling import sampled_share
 from unfooled.evaluation.settings import AuditSettings
@@ -41,13 +41,11 @@ class AuditRunner:
         self.subject, self.settings, self.group, self.store = subject, settings, group, store
         self.done, self.stats, self._first_passes = 0, list[ShardStats](), subject.real.runner.passes
         images, sample = subject.images, subject.sample
-        costly = offered_by(subject.model, CHEAP_VIEWS)
-        self.schedule = settings.schedule.for_costly_model() if costly else settings.schedule
         self.threats = [[each.for_images(len(subject), sample) for each in radii] for radii in settings.threats]
         self.probed_threat = settings.probed_threat(sample)
         unlimited = settings.time_limit is None and settings.queries is None
         certifiable = unlimited and settings.threat.l2_factor(sample.shape[1:]) and not is_training(subject.model)
-        self.smoothed = subject.model if certifiable and isinstance(subject.model, Smoothed) else None
+        self.smoothed = fastest_smoothed(subject.fast, subject.real) if certifiable else None
         self.examples: Pixels | None = None
         if store is None and not isinstance(images, DiskTensor):
             self.examples = torch.empty(images.shape, dtype=sample.dtype)
@@ -64,15 +62,16 @@ class AuditRunner:
     def _get_plan(self, random: bool) -> Plan:
         if self.store and (plan := self.store.load_plan()):
             return plan
-        plan = diagnose(self.subject, self.probed_threat, self.schedule, self.settings.seed, random)
+        plan = diagnose(self.subject, self.probed_threat, self.settings.schedule, self.settings.seed, random)
         if self.store:
             self.store.save_plan(plan)
         return plan
 
     def _prepare(self, random: bool) -> ShardAudit:
         """Only the main process diagnoses. Every process then builds its views from the plan alone."""
-        subject, schedule = self.subject, self.schedule
+        subject, schedule = self.subject, self.settings.schedule
         self.plan = plan = self.group.on_main(partial(self._get_plan, random))
+        schedule = schedule.for_costly_model() if plan.saves_calls else schedule
         real, fast = subject.described_by(plan.model)
         meter, substitute = subject.meter, self._substitute(real) if plan.black_box else None
         asked = meter.count if meter else 0

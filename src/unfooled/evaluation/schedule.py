@@ -37,13 +37,13 @@ class Schedule:
         check_queries: Per image, for each of the self-check's two black-box searches.
         resolution: The self-check's sample is large enough to rule out that this share of the images was missed.
         most_checks: How many samples the self-check may draw before the audit gives up on being trusted.
-        draws: Of a random model, per gradient. Four times as many choose an example, and eight times as many score it.
+        draws: Of a random model, per gradient. Four times as many choose an example.
+        scoring_draws: Of a random model, to score a final example.
         queries: Per image, where there is no gradient to follow.
         places: The most positions of a patch that are tried along each side of the image.
         worthwhile: With no radius, a round goes on while each of its steps lowers an image's curve by this much.
         certificate_draws: The most draws of the noise that certify an image of a smoothed model.
         before: Spent first, so that more effort never finds less.
-        saves_calls: The model is costly, so it is attacked through its cheap views and is itself run seldom.
     """
 
     targets: int
@@ -59,26 +59,21 @@ class Schedule:
     resolution: float
     most_checks: int
     draws: int
+    scoring_draws: int
     queries: int
     places: int
     worthwhile: float
     certificate_draws: int
     before: Schedule | None = None
-    saves_calls: bool = False
 
     @property
     def choosing_draws(self) -> int:
         """How often a random model is run on a proposal."""
         return 4 * self.draws
 
-    @property
-    def scoring_draws(self) -> int:
-        """How often it is run on a final example."""
-        return self.choosing_draws if self.saves_calls else 2 * self.choosing_draws
-
     def for_costly_model(self) -> Schedule:
-        """The same attacks on fewer draws. Only the highest effort treats such a model like any other."""
-        return self if self.before else replace(self, draws=1, saves_calls=True)
+        """The same attacks on fewer draws."""
+        return replace(self, draws=1, scoring_draws=4)
 
     def brief(self) -> Schedule:
         """The first steps and the first round alone."""
@@ -236,6 +231,7 @@ QUICK = Schedule(
     resolution=0.15,
     most_checks=6,
     draws=2,
+    scoring_draws=16,
     queries=500,
     places=8,
     worthwhile=1.5e-4,
@@ -255,6 +251,7 @@ STANDARD = Schedule(
     resolution=0.05,
     most_checks=8,
     draws=4,
+    scoring_draws=32,
     queries=3000,
     places=16,
     worthwhile=3e-5,
@@ -283,6 +280,7 @@ THOROUGH = Schedule(
     resolution=0.01,
     most_checks=12,
     draws=8,
+    scoring_draws=64,
     queries=10_000,
     places=32,
     worthwhile=5e-6,

@@ -257,8 +257,7 @@ class _Run:
             share = (self.last_query - meter.count) / (self.threats_left + 1)
             job.count_queries = lambda: meter.count
             job.last_query = int(meter.count + share) - RESERVE * audit.draws * len(judge.images)
-        # A random model's smallest examples are found by attacks at fixed radii.
-        schedule = audit.schedule.suiting(threat.with_radius(1.0) if random else threat)
+        schedule = audit.schedule.suiting(threat.with_radius(1.0) if audit.plan.bisects else threat)
         schedule, margins = schedule.brief() if audit.plan.brief else schedule, judge.margins.clone()
         return AuditState(
             job, margins, audit.plan, audit.views, schedule, StageLog(judge), audit.queries, audit.substitute

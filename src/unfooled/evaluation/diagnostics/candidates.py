@@ -67,12 +67,14 @@ class Candidates:
                 return visible
         return self._probed(own()) if self.real.info.random else Candidate(own(), self.builder.plain(own()), probe)
 
-    def _given(self) -> list[Surrogate]:
-        return [Surrogate(name="the second model", source=Source.GIVEN)] if self.builder.subject.via else []
+    def given(self) -> list[Candidate]:
+        """The caller's second model, if there is one."""
+        second = Surrogate(name="the second model", source=Source.GIVEN)
+        return [self._probed(second)] if self.builder.subject.via else []
 
     def cheap(self) -> list[Candidate]:
         """The views that spare a costly model's calls."""
-        return list(map(self._probed, (*surrogates.cheap(self.model), *self._given())))
+        return list(map(self._probed, surrogates.cheap(self.model)))
 
     def first(self, probe: GradientProbe, *, repeatable: bool, probabilities: bool) -> list[Candidate]:
         """The views that every model is searched for, the most repaired first. `probe` is the model's own gradient."""
@@ -87,7 +89,7 @@ class Candidates:
         self.checks.append(check("traced-gradient", not better, cosine))
         if differs:
             self.causes = [f"a custom backward pass ({name})" for name in custom if better] or list(traced.causes)
-        found = [*self._given(), *surrogates.offered(self.model), *surrogates.cheap(self.model)]
+        found = [*surrogates.offered(self.model), *surrogates.cheap(self.model)]
         if probe.zero == 1 and self.real.info.rounding >= HALF_ROUNDING:
             found.append(Surrogate(name="its float twin", source=Source.FLOAT_TWIN))
         inner = list(surrogates.earlier_scores(traced, self.real, x))
@@ -98,7 +100,7 @@ class Candidates:
             inner.insert(0 if safe and self.real.info.rounding < HALF_ROUNDING else len(inner), logarithm)
         found += inner
         # Activations inside a custom autograd function can be softened only when they are traced.
-        return [*map(self._probed, found), *([recovered] if differs or custom else []), self.own(probe)]
+        return [*self.given(), *map(self._probed, found), *([recovered] if differs or custom else []), self.own(probe)]
 
     def further(self, *, nearby: bool, shares: bool) -> list[Candidate]:
         """The views that only a model under suspicion is searched for, among them the mean gradient `nearby`.
@@ -119,7 +121,9 @@ class Candidates:
             # A gradient of zero is still worth having: soft activations may find a slope behind it.
             flat = source is Source.OWN and not self.causes and self.real.info.gives != "decisions"
             usable = fits and (probe.zero < 1 or flat)
-            new = all(name != other.surrogate.name and not self._alike(probe, other.probe) for other in self.views)
+            if any(name == other.surrogate.name for other in self.views):
+                continue
+            new = not any(self._alike(probe, other.probe) for other in self.views)
             if source in ALWAYS_USED:
                 reason = Reason.ERROR if probe.error else Reason.NO_GRADIENT
                 self.checks.append(check("usable-view", usable, usable, name, reason=reason, error=probe.error))

@@ -100,7 +100,8 @@ CHECKS = {
     "uninterrupted": CheckType("interrupted", Remedy.NONE),
 }
 
-# Each check's message. These are format strings, given the check's `value` and its other facts.
+# Each check's message. These are format strings, given the check's `value` and its other facts. A check that is
+# made only when it fails has none for passing.
 IF_PASSED = {
     "eval-mode": "No batch norm or dropout layer was in train mode.",
     "clean-accuracy": "Clean accuracy is {value:.0%} on the {count} images checked first, which does not point to a "
@@ -121,7 +122,6 @@ IF_PASSED = {
     "unaltered-scores": "No earlier scores inside the model make the same decisions.",
     "same-boundary": "The decisions of {view} match the model's on both sides of its boundary.",
     "fidelity": "The gradient of {view} predicts how {scores} change: the cosine is {value:.2f} ± {error:.2f}.",
-    "tested-views": "The views were tested against the model.",
     "usable-view": "Attacks could use {view}.",
     "unbounded-attack": "An attack with a large enough radius broke every image that it was tried on.",
     "white-box-wins": "A short search without gradients did not do clearly better than the gradient attacks.",
@@ -139,8 +139,8 @@ IF_FAILED = {
     "it gets its normalisation (--mean, --std) and size (--size).",
     "input-convention": "The model seems to expect {convention}, or something close: with that its clean accuracy is "
     "{value:.0%}, and as it is {accuracy:.0%}. {advice}",
-    "deterministic": "The model is random: {evidence}. Each gradient was the mean of at most {draws} of its runs, and "
-    "the figures are expected accuracies on {scoring_draws} fresh draws of each image.",
+    "deterministic": "The model is random: {evidence}. The attacks averaged over its draws, and the figures are "
+    "expected accuracies on fresh draws of each image.",
     "batch-independent": "The scores of {value:.0%} of the images tried changed with the other images in their batch, "
     "as they do with batch statistics. The figure may not hold for other batches.",
     "logits": "The model returns probabilities, not logits: they add up to 1{one_hot}.",

@@ -62,16 +62,16 @@ class _Diagnosis:
         if probes.uses_low_precision(real, x[:2]):
             real = replace(real, info=real.info.updated(rounding=HALF_ROUNDING))
         self.repeatable = not probes.differ(*(probes.seeded_scores(real, x) for _ in range(2))).any()
-        self.checks, self.info = check_randomness(real, self.images[:PROBED], random, schedule)
+        self.checks, self.info = check_randomness(real, self.images[:PROBED], random)
         self.own = GradientProbe.of(real, self.points)
 
-    def _candidates(self) -> Candidates:
-        builder = ViewBuilder(self.subject, self.info, self.images, self.threat, self.schedule.draws)
+    def _candidates(self, schedule: Schedule) -> Candidates:
+        builder = ViewBuilder(self.subject, self.info, self.images, self.threat, schedule.draws)
         return Candidates(builder, self.scores.argmax(1), self.points, self.generator)
 
     def brief_plan(self) -> Plan:
         """For a model whose set-up seems wrong: its own gradient, if it has one, and no search for its faults."""
-        views = [self._candidates().own(self.own).surrogate] if self.own.zero < 1 else []
+        views = [self._candidates(self.schedule).own(self.own).surrogate] if self.own.zero < 1 else []
         return Plan(model=self.info, images=self.indices, views=views, checks=self.checks, brief=True)
 
     def plan(self) -> Plan:
@@ -80,16 +80,12 @@ class _Diagnosis:
             raise InputError("top_k needs a score for each class, and this model gives only its decision.")
         exists, classes = self.own.gradient is not None, self.scores.shape[1]
         self.info = self.info.updated(gives="decisions" if decisions_only else "gradients" if exists else "scores")
-        found = self._candidates()
+        found = self._candidates(self.schedule)
         checks = found.checks  # the search adds its own
         checks += [*self.checks, *of_scores, *check_gradient(found.real, self.own, self.points, self.repeatable)]
         plan = partial(Plan, model=self.info, images=self.indices, checks=checks)
-        if self.schedule.saves_calls and not _doubts(checks):
-            found.add(found.cheap(), classes)
-            if found.views:
-                checks.append(check("tested-views", False, len(found.views)))
-                first, *others = (each.surrogate for each in found.views)
-                return plan(views=[first], spares=others, saves_calls=True)
+        if not _doubts(checks) and (frugal := self._plan_for_costly_model(checks)):
+            return frugal
         probabilities = bool(of_scores) and not of_scores[0].passed
         found.add(found.first(self.own, repeatable=self.repeatable, probabilities=probabilities), classes)
         nearby = exists and Topic.FALSE_GRADIENT in _doubts(checks)
@@ -118,6 +114,18 @@ class _Diagnosis:
             black_box=bool(unbroken) or ((from_outside or vetting.all_mislead) and not (faithful or self.info.random)),
             altered_scores=vetting.found_same_boundary,
         )
+
+    def _plan_for_costly_model(self, checks: Sequence[Check]) -> Plan | None:
+        """None if the model has no usable cheap view, or if the effort is the highest, which spares no model."""
+        found = self._candidates(self.schedule.for_costly_model())
+        found.add([] if self.schedule.before else found.cheap(), self.scores.shape[1])
+        if not found.views:
+            return None
+        first, *spares = (each.surrogate for each in found.views)
+        found.add(found.given(), self.scores.shape[1])
+        views = [first, *(each.surrogate for each in found.views if each.surrogate.source is Source.GIVEN)]
+        checks = [*checks, *found.checks, check("tested-views", False, len(found.views))]
+        return Plan(model=self.info, images=self.indices, checks=checks, views=views, spares=spares, saves_calls=True)
 
     def _paths(self, found: Candidates) -> tuple[Paths, float]:
         """Attack with ever larger radii until every probed image is misclassified, as a working attack must manage.

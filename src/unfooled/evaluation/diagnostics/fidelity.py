@@ -23,6 +23,7 @@ FAITHFUL = 0.95  # to first order, an attack along such a gradient gains as much
 EXACT = 0.99  # what a gradient needs that should be the very derivative of continuous scores
 DOUBT = 0.05  # the estimate less two standard errors may fall short by this much
 MOST_ROUNDS, MOST_IF_PRESUMED = 16, 5  # large images get half of the first
+HOPELESS = 2 * DOUBT  # twice the standard error with which even a cosine of 1 would be confirmed
 LEAST_RESPONSE = 0.9  # the share of the directions along which the real scores must change at all
 
 
@@ -59,8 +60,8 @@ def gradient_cosine(
     """Compare `view`'s gradient with `real`'s changes over `step` in every pixel, at points along `paths`.
 
     A round tries two directions on each path, `repeats` times each. Rounds are added until the cosine is confirmed or
-    refuted, or their limit is reached. A gradient that is `presumed` right need only reach the `needed` cosine once,
-    and gets more than two rounds only while its estimate is precise enough for them to refute it.
+    refuted, or until the rounds that are left could not confirm it. A gradient that is `presumed` right need only reach
+    the `needed` cosine once, and gets more than two rounds only while its estimate is precise enough to refute it.
     """
     rounds, most = [], MOST_ROUNDS // (2 if paths.origin[0].numel() > LARGE_IMAGE else 1)
     for number in range(MOST_IF_PRESUMED if presumed else most):
@@ -69,7 +70,8 @@ def gradient_cosine(
         rounds.append(_changes(real, view, paths, step, seeds, points, generator))
         cosine = replace(_estimate(torch.cat(rounds, 2)), needed=needed)
         enough = cosine.value >= needed or (number and cosine.error > DOUBT) if presumed else cosine.confirmed
-        if enough or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
+        hopeless = number >= 3 and cosine.error * ((number + 1) / most) ** 0.5 > HOPELESS  # what all rounds would leave
+        if enough or hopeless or (number and cosine.refuted) or cosine.response < LEAST_RESPONSE / 2:
             break
     return cosine
 

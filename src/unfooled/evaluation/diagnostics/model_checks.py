@@ -7,7 +7,6 @@ from unfooled.evaluation.diagnostics import probes
 from unfooled.evaluation.diagnostics.checks import Reason, check
 from unfooled.evaluation.diagnostics.probes import GradientProbe, Points
 from unfooled.evaluation.records import Check
-from unfooled.evaluation.schedule import Schedule
 from unfooled.gradients import losses
 from unfooled.runtime.model_info import HALF_ROUNDING, ModelInfo
 from unfooled.runtime.seeding import random_states
@@ -20,7 +19,7 @@ SATURATED = 50  # at such a margin, cross-entropy's gradient has underflowed lon
 VARIED = 64  # images whose scores must take few values, for the scores to count as decisions
 
 
-def check_randomness(real: View, images: Tensor, known: bool, schedule: Schedule) -> tuple[list[Check], ModelInfo]:
+def check_randomness(real: View, images: Tensor, known: bool) -> tuple[list[Check], ModelInfo]:
     """The checks, and the model's description with their outcome. It may be `known` to be random on other images."""
     first, state, half = real.scores(images), random_states(images.device), len(images) // 2
     varying = probes.differ(first, real.scores(images))
@@ -28,7 +27,6 @@ def check_randomness(real: View, images: Tensor, known: bool, schedule: Schedule
     random = bool(varying.any()) or drew or known
     evidence = Reason.RUNS_DIFFER if varying.any() else Reason.DRAWS_NUMBERS if drew else Reason.EXAMPLES_DIFFER
     facts = {"varying": int(varying.sum()), "count": len(images)}
-    facts |= {"draws": schedule.draws, "scoring_draws": schedule.scoring_draws}
     checks = [check("deterministic", not random, float(varying.float().mean()), evidence=evidence, **facts)]
     if random:  # only a GPU has room to gain from running several draws at once
         independent = images.is_cuda and probes.has_independent_draws(real, images[0])

@@ -88,3 +88,11 @@ class Plan(BaseModel):
     saves_calls: bool = False
     passes: Passes = Passes()
     queries: int = 0
+
+    @property
+    def bisects(self) -> bool:
+        """Whether the smallest examples are sought by attacks at fixed radii, and not by following the boundary.
+
+        One draw of a random model can't tell on which side of it a step is, and a costly model can't be asked so often.
+        """
+        return self.model.random or self.saves_calls
