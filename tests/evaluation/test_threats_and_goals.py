@@ -58,6 +58,16 @@ def test_a_union_is_the_worst_of_its_members_and_reports_each_alone():
     assert (report.trusted, str(report.threat)) == (True, " or ".join(map(str, threats)))
 
 
+def test_a_union_refuses_one_step_size_and_a_radius_for_each_image_in_training():
+    problem, union = Linear(2), [uf.Linf(0.1), uf.L2(0.5)]
+    with pytest.raises(uf.InputError, match="One step_size"):
+        uf.attacks.PGD(step_size=0.01)(problem.model, problem.x, problem.y, union)
+    with pytest.raises(uf.InputError, match="One step_size"):
+        uf.training.PGDTraining(union, step_size=0.01)
+    with pytest.raises(uf.InputError, match="one radius for all images"):
+        uf.training.PGDTraining([uf.Linf(0.1), uf.L2(torch.tensor([0.1, 0.2]))])
+
+
 def test_two_threats_that_each_break_a_different_half_leave_nothing():
     x = torch.full((8, 1, 2, 2), 0.5, device=DEVICE)
     x[:4, 0, 0, 0], x[4:, 0, 1, 1] = 0.85, 0.85

@@ -34,15 +34,16 @@ from unfooled.threats.base import usual_radius
 from unfooled.threats.geometry import where
 
 CLOSED = 1.03  # a bisection ends when its bounds are within this factor
+STEP_DOWN, JUST_BELOW = 0.6, 1 / 1.02  # shares of an example's radius at which a bisection tries next
 CLEARLY_SMALLER = 0.9  # the share of an image's radius at which a check must not break it
 REFINING_QUERIES = 150
 
 
 def radius_stages(plan: Plan, threat: Threat, extra: Sequence[Stage], checked_share: float) -> list[Stage]:
     """The stages that each shard goes through. `extra` are the user's own, and are run at fixed radii."""
-    bisected = [Bisection(each.name, [each], 6, first=1 / 1.02) for each in extra]
+    bisected = [Undercutting(each.name, [each], 6) for each in extra]
     if threat.whole_numbers and not plan.brief:
-        one_less = Bisection("one pixel less", [PositionSearch(), PixelExchange()], 6, first=1 / 1.02)
+        one_less = Undercutting("one pixel less", [PositionSearch(), PixelExchange()], 6)
         bisected = [*[one_less] * (1 + threat.movable), *bisected]  # a patch's grid has another offset each time
     if plan.bisects:
         refinement = RefinementThroughSpares() if plan.saves_calls else RefinementOverDraws()
@@ -76,18 +77,12 @@ class ShrinkingAttacks(Stage):
 class Bisection(Stage):
     """Run `stages` at a fixed radius for each image, which lies between its smallest example and its largest failure.
 
-    Until an image has failed, that radius is 0.6 of its example's, or the share `first` in the first of the `rounds`.
-    So many rounds as `brief` says get the brief schedule. They all share the `budget`, a share of the queries.
-
-    A `first` above 0.9 asks whether an example that is already small can be beaten. It is not capped at twice the usual
-    radius, and in a threat that counts pixels it holds in every round, so that a small step follows each success.
+    So many of the `rounds` as `brief` says get the brief schedule. They all share the `budget`, a share of the queries.
     """
 
-    def __init__(
-        self, name: str, stages: Sequence[Stage], rounds: int, *, first: float = 0.6, brief: int = 0, budget: float = 1
-    ) -> None:
+    def __init__(self, name: str, stages: Sequence[Stage], rounds: int, *, brief: int = 0, budget: float = 1) -> None:
         self.name, self.stages, self.rounds = name, stages, rounds
-        self.first, self.brief, self.budget = first, brief, budget
+        self.brief, self.budget = brief, budget
 
     def run(self, state: AuditState) -> None:
         find_first_examples(state.job, state.log)
@@ -111,14 +106,27 @@ class Bisection(Stage):
     def _next_radii(self, state: AuditState, low: Tensor, number: int) -> tuple[Tensor, Tensor]:
         threat, images = state.judge.threat, state.judge.images
         high = state.judge.radii.clamp_max(CLOSED * threat.measure(torch.ones_like(images[:1])))
-        untried = (self.first if number == 0 or (threat.whole_numbers and self.first > 0.9) else 0.6) * high
-        if number == 0 and self.first < 0.9:
-            untried = untried.clamp_max(2 * usual_radius(threat, images))
+        untried = self._before_any_failure(state, high, number)
         radii = torch.where(low > 0, (low * torch.minimum(high, 16 * low)).sqrt(), untried)
         if threat.whole_numbers:
             radii = torch.maximum(radii.floor(), low + 1)
         index = where((high > CLOSED * low) & (radii < high))
         return index, radii[index]
+
+    def _before_any_failure(self, state: AuditState, high: Tensor, number: int) -> Tensor:
+        """The radii for round `number`, for images that have been broken at every radius so far, down to `high`."""
+        most = math.inf if number else 2 * usual_radius(state.judge.threat, state.judge.images)
+        return (STEP_DOWN * high).clamp_max(most)
+
+
+class Undercutting(Bisection):
+    """A bisection for examples that are already small, which first asks whether they can be beaten at all.
+
+    In a threat that counts pixels, such a small step follows each success.
+    """
+
+    def _before_any_failure(self, state: AuditState, high: Tensor, number: int) -> Tensor:
+        return (JUST_BELOW if number == 0 or state.judge.threat.whole_numbers else STEP_DOWN) * high
 
 
 class BlackBoxSearch(Stage):

@@ -38,8 +38,8 @@ class Union(Threat):
 
     @property
     def eps(self) -> float:
-        if any(isinstance(part.radius, Tensor) for part in self.parts):
-            raise InputError("This needs one radius for all images. Only the attacks take a radius for each image.")
+        for part in self.parts:
+            _ = part.eps  # which refuses a radius for each image
         return 1.0
 
     def _each(self, change: Callable[[Threat], Threat]) -> Self:
