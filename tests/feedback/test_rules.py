@@ -118,6 +118,26 @@ def test_alignment_has_its_known_answers(sign, angle, agreement):
     assert measured.sign_agreement == agreement
 
 
+def test_adam_divides_out_the_scale_of_b(digits):
+    def moves(scale, optimizer):
+        net = uf.feedback.convert(uf.models.build("table1-mnist").double(), "fa")
+        for name, buffer in net.named_buffers():
+            buffer.mul_(scale if name.endswith("feedback") else 1)
+        before, steps = (first := next(net.parameters())).detach().clone(), optimizer(net.parameters(), 1e-4)
+        for batch in (digits.train[start : start + 16] for start in range(0, 160, 16)):
+            steps.zero_grad()
+            F.cross_entropy(net(batch.images.double()), batch.labels).backward()
+            steps.step()
+        return first.detach() - before
+
+    def change(optimizer):
+        usual = moves(1, optimizer)
+        return (moves(3, optimizer) - usual).norm() / usual.norm()
+
+    assert change(torch.optim.Adam) < 0.01
+    assert change(torch.optim.SGD) > 10
+
+
 def test_training_tracks_alignment(digits):
     history = uf.train(uf.feedback.convert(uf.models.build("cnn", width=8)), digits, epochs=3, learning_rate=2e-3)
     before, *_, after = history.alignments

@@ -27,7 +27,7 @@ FILES = {
 def test_a_study_runs_at_smoke_scale_and_a_second_run_only_reads(study, tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["reproduce", study, "--scale", "smoke", "--out", str(tmp_path)])
-    assert "This should take" in capsys.readouterr().out
+    assert ("This should take" in (printed := capsys.readouterr().out), "The study tests" in printed) == (True, True)
     assert {path.name for path in tmp_path.glob("*.*")} >= FILES[study] | {"report.html", "verdicts.md", "figures.md"}
     assert not list(tmp_path.glob("*.svg"))
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in FILES[study])

@@ -35,5 +35,5 @@ def reproduce(
     from unfooled.studies import reproduce
 
     record = reproduce(study, out, scale=scale, networks=networks, data_dir=data_dir, device=device, workers=workers)
-    options.show(uf.reporting.table(record.claim_rows(), record.CLAIM_COLUMNS))
-    print(f"The page is {out / 'report.html'}")
+    options.show(uf.reporting.table([(row[0], row[-1]) for row in record.claim_rows()], ("Claim", "Verdict")))
+    print(f"{record.summary()}\nThe figures behind them are in {out / 'report.html'}")
