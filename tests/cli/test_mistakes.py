@@ -37,16 +37,20 @@ def define(line="pass"):
     Path("mine.py").write_text(SOURCE.format(line=line))
 
 
-@pytest.fixture
-def project(run, digits):
-    """Coloured digits, and a linear model of the user's own that has been fitted to them."""
+def coloured(split):
+    return torch.cat([split.images, 0.5 + 0 * split.images, 1 - split.images], 1)
 
-    def coloured(split):
-        return torch.cat([split.images, 0.5 + 0 * split.images, 1 - split.images], 1)
 
+@pytest.fixture(scope="session")
+def weights(digits):
     ones = torch.ones(len(digits.train), 1)
     x, y = torch.cat([coloured(digits.train).flatten(1), ones], 1), nn.functional.one_hot(digits.train.labels).float()
-    weights = torch.linalg.solve(x.T @ x + 100 * torch.eye(x.shape[1]), x.T @ y).T * 10
+    return torch.linalg.solve(x.T @ x + 100 * torch.eye(x.shape[1]), x.T @ y).T * 10
+
+
+@pytest.fixture
+def project(run, digits, weights):
+    """Coloured digits, and a linear model of the user's own that has been fitted to them."""
     torch.save({"layer.weight": weights[:, :-1], "layer.bias": weights[:, -1]}, "w.pt")
     np.savez("digits.npz", x=coloured(digits.test[:100]), y=digits.test.labels[:100])
     define()

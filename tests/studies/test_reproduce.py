@@ -11,7 +11,7 @@ from scipy import stats
 import unfooled as uf
 from unfooled.cli import main
 from unfooled.reporting.studies import Claim, Study
-from unfooled.studies import SCALES, bio, reproduce
+from unfooled.studies import SCALES, bio, combined, reproduce
 from unfooled.studies.cache import Network, Step, StudyCache, correct
 from unfooled.studies.estimates import Outcomes
 from unfooled.studies.schedule import run_steps
@@ -109,6 +109,31 @@ def test_signs_and_the_true_gradient_outlast_an_underflow_of_cross_entropy(digit
     robust = uf.predict(net, (x + 0.5 * gradient.sign()).clamp(0, 1)).argmax(1) == y
     assert torch.equal(columns["true 0.5"], robust)
     assert not robust.all()
+
+
+def test_a_training_method_is_judged_on_all_seeds_and_a_vote_against_its_own_network():
+    def right(system, seed):
+        """The first CNN is lucky. Feedback alignment helps only with that seed, and the vote adds 20 points to it."""
+        count = 20 + 30 * (seed == 0) * (1 + (combined.FA in system)) + 20 * (combined.VOTE in system)
+        return [1.0] * count + [0.0] * (100 - count)
+
+    results = {
+        f"{combined.name_of(system)}, seed {seed}": dict.fromkeys(("bim", "audit"), right(system, seed))
+        for system in combined.SYSTEMS
+        for seed in combined.seeds_of(SCALES["laptop"], system)
+    }
+    alignment, vote, *_ = combined.Analysis(SCALES["laptop"], results).claims()
+    assert (alignment.seeds, alignment.audit.value, alignment.verdict) == (3, pytest.approx(0.1), "too close to tell")
+    assert (vote.seeds, vote.audit.value, vote.verdict) == (None, pytest.approx(0.2), "holds")
+
+
+def test_bio_plans_and_gathers_every_seed(tmp_path):
+    planned = bio.steps(StudyCache(tmp_path, tmp_path, None, torch.device("cpu")), SCALES["laptop"])
+    audits = [step for step in planned if step.name.startswith("MNIST, attention") and "audit" in step.name]
+    assert [step.networks[0].seed for step in audits] == [0, 1, 2]
+    results = {step.name: {"audit 0.3": [float(n > 0)] * 10} for n, step in enumerate(audits)}
+    found = bio.Analysis(SCALES["laptop"], results).of("MNIST", bio.ATTENTION, "audit", 0.3)
+    assert found.estimate.value == pytest.approx(2 / 3)
 
 
 def test_intervals_over_images_and_over_seeds():

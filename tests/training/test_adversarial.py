@@ -21,11 +21,16 @@ def recording(net):
     return Lambda(lambda x, net: seen.append(x.detach().clone()) or net(x), net), seen
 
 
+@pytest.fixture(scope="session")
+def plain(digits, checkpoint):
+    return uf.audit(uf.load(checkpoint), digits.test[:300].pixels, digits.test[:300].labels, THREAT)
+
+
 @pytest.mark.parametrize("kind", OBJECTIVES.values())
-def test_it_makes_a_network_more_robust(kind, digits, checkpoint):
+def test_it_makes_a_network_more_robust(kind, digits, plain):
     net, test = uf.models.build("cnn", width=8), digits.test[:300]
     history = uf.train(net, digits, quick(kind), epochs=4, learning_rate=5e-3, device=DEVICE)
-    plain, robust = (uf.audit(each, test.pixels, test.labels, THREAT) for each in (uf.load(checkpoint), net))
+    robust = uf.audit(net, test.pixels, test.labels, THREAT)
     assert robust.robust_accuracy > plain.robust_accuracy + 0.1
     assert history.best.robust_accuracy == max(epoch.robust_accuracy for epoch in history.epochs)
 

@@ -39,7 +39,8 @@ class Smoothed(Protocol):
 
 def fastest_smoothed(*views: View) -> Smoothed | None:
     """The first of the views' models that can count votes. An optimised copy does so about twice as fast."""
-    return next((view.model for view in views if isinstance(view.model, Smoothed)), None)
+    models: list[object] = [view.model for view in views]
+    return next((model for model in models if isinstance(model, Smoothed)), None)
 
 
 @dataclass(frozen=True, repr=False)

@@ -87,7 +87,7 @@ _TABLE: dict[str, tuple[Any, Any, Any]] = {  # a row for each setting, and a col
     "objects": ("mnist-5k", "cifar10", "cifar10"),
     "effort": ("quick", "standard", "standard"),
     "trained_on": (2_000, None, None),
-    "seeds": (2, 3, 5),
+    "seeds": (1, 3, 5),
     "table1_steps": ((16, 16), (5_000, 15_000), (20_000, 60_000)),
     "attention_steps": (60, 25_000, 100_000),
     "attacked": (30, 2_000, 10_000),
