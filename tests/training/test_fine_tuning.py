@@ -62,7 +62,7 @@ def test_the_rate_follows_the_size_of_the_weights_and_not_the_name_of_the_data(d
 
 
 @pytest.mark.filterwarnings("ignore::unfooled.training.CollapseWarning")
-@pytest.mark.parametrize(("layer", "share"), [(nn.BatchNorm1d, 0.073), (nn.LayerNorm, 0.006)])
+@pytest.mark.parametrize(("layer", "share"), [(nn.BatchNorm1d, 0.073), (nn.LayerNorm, 0.012)])
 def test_against_an_attack_batch_norm_allows_a_higher_rate(digits, few, layer, share):
     net = trained(digits).insert(2, layer(64))
     history = uf.train(net, few, THREAT, steps=1)

@@ -21,7 +21,8 @@ SIMPLE_IMAGE = 32 * 32  # the most values in an image that is quickly learned, s
 LARGE_NETWORK = 1_000_000  # weights
 FINE_TUNING_EPOCHS = 10
 STEP, STEP_WITH_BATCH_NORM = 0.006, 0.008  # a trained network's learning rate, as a share of the size of its weights
-ADVERSARIAL_STEP, HIGHEST_RATE = 0.073, 0.02  # the same with batch norm against an attack, and its limit
+ADVERSARIAL_STEP, ADVERSARIAL_STEP_WITH_BATCH_NORM = 0.012, 0.073  # the same against an attack
+HIGHEST_RATE = 0.02  # with batch norm against an attack
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def default_recipe(net: nn.Module, data: Data) -> Recipe:
     """Choose the default settings for ordinary training.
 
     For an adversarial objective, `uf.train` also averages the weights and ramps up the radius, and it counts each
-    replay of free training as an epoch. A trained network with batch norm then gets a higher learning rate.
+    replay of free training as an epoch. A trained network then gets a higher learning rate.
 
     Args:
         net: The network. Its architecture, its feedback rule, and whether its weights have been trained affect the
@@ -104,8 +105,8 @@ def _default_recipe(net: nn.Module, data: Data, weight_size: float | None, *, ad
     # Adam moves each weight by about the learning rate, so the weights' own size says how much that destroys.
     has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in net.modules())
     step, most = STEP_WITH_BATCH_NORM if has_batch_norm else STEP, recipe.learning_rate
-    if adversarial and has_batch_norm and not feedback.rule_of(net):  # robust features must be learned nearly anew
-        step, most = ADVERSARIAL_STEP, HIGHEST_RATE
+    if adversarial and not feedback.rule_of(net):  # robust features must be learned nearly anew
+        step, most = (ADVERSARIAL_STEP_WITH_BATCH_NORM, HIGHEST_RATE) if has_batch_norm else (ADVERSARIAL_STEP, most)
     return replace(recipe, epochs=FINE_TUNING_EPOCHS, learning_rate=min(float(f"{weight_size * step:.2g}"), most))
 
 
