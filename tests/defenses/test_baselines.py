@@ -45,7 +45,7 @@ def test_it_is_saved_and_loaded(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", [*KINDS, KernelVote])
 def test_the_audit_does_as_well_as_both_scenarios(kind, checkpoint, digits):
-    net = uf.load(checkpoint).to(DEVICE, memory_format=torch.channels_last)  # which pools much faster
+    net = uf.load(checkpoint).to(DEVICE)
     test, threat = digits.test[:40].to(DEVICE), uf.Linf(0.1)
     if kind is KernelVote:
         model = KernelVote(net, digits.train.pixels, digits.train.labels, quorum=3, c2=0.1, steps=2)

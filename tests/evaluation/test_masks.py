@@ -15,7 +15,7 @@ THREAT = uf.Linf(0.06)
 @pytest.fixture(scope="module")
 def case(checkpoint, digits):
     """A trained network as one flat sequence, some digits, and the accuracy that the audit leaves it."""
-    trained = uf.load(checkpoint).to(DEVICE, memory_format=torch.channels_last)  # which pools much faster
+    trained = uf.load(checkpoint).to(DEVICE)
     net, test = nn.Sequential(trained.normalize, *trained.features, *trained.head).eval(), digits.test[:100].to(DEVICE)
     return net, test.images, test.labels, uf.audit(net, test.images, test.labels, THREAT).robust_accuracy
 
